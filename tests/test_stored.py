@@ -1,0 +1,85 @@
+"""What an earlier version stored still opens, and computes what it did."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from bench.thesis.finished import Run
+from tests.oracle import error
+from tests.stored import make
+from tests.test_thesis_commands import run, training, write_data
+
+STORED = Path(make.__file__).with_name("7329e31")
+EXPECTED = json.loads((STORED / "expected.json").read_text())
+
+
+def opened(name):
+    return torch.load(STORED / f"{name}.pt", weights_only=False)
+
+
+def numbers(values):
+    return torch.tensor(values, dtype=torch.float64)
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("name", make.REGULARIZERS)
+def test_a_pickled_model_keeps_its_regularizer(name):
+    model = opened(name)
+    assert repr(model.regularizer) == EXPECTED[name]["printed"]
+    for figure, values in make.outcome(model).items():
+        assert error(numbers(values), numbers(EXPECTED[name][figure])) < 1e-12, figure
+
+
+def test_a_pickled_regularizer_compiles():
+    regularizer = opened("frame").regularizer
+    compiled = torch.compile(lambda: regularizer(), fullgraph=True, backend="aot_eager")
+    assert compiled().item() == pytest.approx(EXPECTED["frame"]["value"], rel=1e-12)
+
+
+def test_the_report_gives_the_stored_json():
+    def assert_holds(actual, stored):
+        if isinstance(stored, dict):
+            for key, value in stored.items():
+                assert_holds(actual[key], value)
+        elif isinstance(stored, list):
+            for pair in zip(actual, stored, strict=True):
+                assert_holds(*pair)
+        else:
+            assert actual == (pytest.approx(stored, rel=1e-9) if type(stored) is float else stored)
+
+    actual = json.loads(make.report_of(opened("frame")).to_json())
+    assert_holds(actual, json.loads((STORED / "report.json").read_text()))
+
+
+def test_a_thesis_run_gives_its_logits():
+    (folder,) = (STORED / "runs").iterdir()
+    assert error(numbers(make.logits(folder)), numbers(EXPECTED["logits"])) < 1e-5
+
+
+@pytest.mark.parametrize("source", ["runs", "report/results.json"])
+def test_thesis_results_give_their_report(source, tmp_path):
+    run("report", STORED / source, "--out", tmp_path / "report")
+    for name in ("results.json", "tables.md"):
+        assert (tmp_path / "report" / name).read_bytes() == (STORED / "report" / name).read_bytes()
+
+
+def test_the_same_command_finds_its_thesis_run_and_would_train_it_alike(tmp_path):
+    data, (stored,) = write_data(tmp_path / "data"), (STORED / "runs").iterdir()
+    shutil.copytree(STORED / "runs", tmp_path / "kept")
+    for runs in ("kept", "fresh"):
+        run(*training(data, tmp_path / runs, make.THESIS))
+        (folder,) = (tmp_path / runs).iterdir()
+        assert folder.name == stored.name
+        assert Run(folder).identity == Run(stored).identity
+        assert error(numbers(make.logits(folder)), numbers(EXPECTED["logits"])) < 1e-4
