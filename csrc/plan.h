@@ -2,6 +2,7 @@
 // frame_kernels/backends/tables.py. A field that ends in _at is a position in that table.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #ifdef __CUDACC__
@@ -25,8 +26,10 @@ struct Layer {
   Index gradient_start;  // -1: no gradient is wanted
   Index row_start;
   Index positions_at;  // the lag from tap t to tap u is centre + positions[u] - positions[t]
-  double lower, upper, share;
+  double lower, upper, share, pull;  // lower = 0: an upper bound alone
+  Index ceiling, follows;
 
+  FK_INLINE Index all_rows() const { return groups * rows; }
   FK_INLINE Index tap_count() const { return taps[0] * taps[1] * taps[2]; }
   FK_INLINE Index lags() const { return (2 * taps[0] - 1) * (2 * taps[1] - 1) * (2 * taps[2] - 1); }
 };
@@ -41,19 +44,73 @@ struct Buffers {
   const Real* coefficients;
 };
 
-// One row's penalty, and its derivatives by the diagonal and by the radius.
+// The formula of reference.py, with its derivatives. A kernel takes three steps for each layer:
+// gauge_of its mean diagonal, the hinge of every row, and term_of their sums. Then factors_of gives
+// what each row contributes to the gradient.
+
+// The bounds that a layer's rows are held to, and what their excesses are multiplied by.
+template <class Real>
+struct Gauge {
+  Real lower, upper, inverse;
+};
+
+// The mean is over the rows of all groups. It is read only if the layer's bounds follow it.
+template <class Real>
+FK_INLINE Gauge<Real> gauge_of(const Layer& layer, Real mean_diagonal) {
+  constexpr double LEAST_SCALE = 0.01;  // as in reference.py
+  if (!layer.follows) return {Real(layer.lower), Real(layer.upper), 1};
+  const Real scale = mean_diagonal / Real((layer.lower + layer.upper) / 2);
+  return {Real(layer.lower) * scale, Real(layer.upper) * scale, 1 / (scale + Real(LEAST_SCALE))};
+}
+
+// One row's penalty, and its derivatives by the diagonal, the radius and the layer's scale.
 template <class Real>
 struct Hinge {
-  Real penalty, by_diagonal, by_radius;
+  Real penalty, by_diagonal, by_radius, by_scale;
 };
 
 template <class Real>
-FK_INLINE Hinge<Real> hinge(const Layer& layer, Real diagonal, Real radius) {
-  Real below = diagonal - radius - Real(layer.lower);
-  Real above = Real(layer.upper) - diagonal - radius;
-  below = below > 0 ? 0 : below;  // this way round, a NaN stays
+FK_INLINE Hinge<Real> hinge(const Layer& layer, const Gauge<Real>& gauge, Real diagonal,
+                            Real radius) {
+  Real below = (diagonal - radius - gauge.lower) * gauge.inverse;
+  Real above = (gauge.upper - diagonal - radius) * gauge.inverse;
+  below = below > 0 || layer.lower == 0 ? 0 : below;  // this way round, a NaN stays
   above = above > 0 ? 0 : above;
-  return {below * below + above * above, 2 * (below - above), -2 * (below + above)};
+  const Real penalty = below * below + above * above, twice = 2 * gauge.inverse;
+  const Real by_scale = twice * (above * Real(layer.upper) - below * Real(layer.lower) - penalty);
+  return {penalty, twice * (below - above), -twice * (below + above), layer.follows ? by_scale : 0};
+}
+
+// A layer's part in the total.
+template <class Real>
+struct Term {
+  Real penalty;  // R
+  Real value;    // the total is the sum of these
+  Real damping;  // the ceiling's slope, from 0 to 1; `factor` includes it
+  Real factor;   // the total's derivative by one row's penalty
+  Real shift;    // what the scale adds to every row's by_diagonal
+};
+
+// From the sums of Hinge::penalty and Hinge::by_scale over the rows of all groups.
+template <class Real>
+FK_INLINE Term<Real> term_of(const Layer& layer, double strength, Real penalties, Real by_scales) {
+  const Real rows = Real(layer.all_rows()), penalty = penalties / rows;
+  const Real shared = Real(layer.share) * penalty, coefficient = Real(strength * layer.pull);
+  const Real damping = layer.ceiling ? 1 / (1 + shared) : 1;
+  return {penalty, coefficient * (layer.ceiling ? std::log1p(shared) : shared), damping,
+          coefficient * Real(layer.share) * damping / rows,
+          by_scales / (rows * Real((layer.lower + layer.upper) / 2))};
+}
+
+// In the gradient, `own` multiplies a row itself, and `slope` the signs of its other entries.
+template <class Real>
+struct Factors {
+  Real own, slope;
+};
+
+template <class Real>
+FK_INLINE Factors<Real> factors_of(const Term<Real>& term, const Hinge<Real>& row) {
+  return {2 * term.factor * (row.by_diagonal + term.shift), term.factor * row.by_radius};
 }
 
 }  // namespace fk

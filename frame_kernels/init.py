@@ -1,8 +1,6 @@
 """Starts layers as tight frames."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,13 +9,13 @@ from frame_kernels.geometry import Bank, bank_of
 from frame_kernels.job import DEFAULT_BOUNDS, Term
 from frame_kernels.layers import Selection, Site, find_sites
 from frame_kernels.plan import result_dtype
-from frame_kernels.regularizer import FrameRegularizer
+from frame_kernels.regularizer import GivenBounds, absolute_bounds
 from frame_kernels.validation import check_weight
 
 
 def init_tight_frame_(
     model: nn.Module,
-    bounds: tuple[float, float] | Mapping[Any, tuple[float, float]] = DEFAULT_BOUNDS,
+    bounds: GivenBounds = DEFAULT_BOUNDS,
     *,
     layers: Selection = "*",
     exclude: Selection = (),
@@ -35,17 +33,17 @@ def init_tight_frame_(
         exclude: which of those to leave out.
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
-    bounds_by_name = FrameRegularizer(model, bounds, layers=layers, exclude=exclude).bounds
     sites = find_sites(model, layers, exclude)
+    chosen = absolute_bounds(sites, bounds)
     with torch.no_grad():
         weights = [_stored_weight(site) for site in sites]  # a refusal leaves the model untouched
-        for site, weight in zip(sites, weights, strict=True):
+        for site, weight, own in zip(sites, weights, chosen, strict=True):
             bank = bank_of(weight.shape, site.geometry)
             centre = [
                 slice((size - phases) // 2, (size + phases) // 2)
                 for size, phases in zip(bank.kernel, bank.phases, strict=True)
             ]
-            scale = math.sqrt(sum(bounds_by_name[site.name]) / 2)
+            scale = math.sqrt(own.middle)
             window = weight.zero_()[(slice(None), slice(None), *centre)]
             window.copy_(scale * _orthogonal(bank, weight, generator).reshape(window.shape))
 

@@ -21,7 +21,7 @@ from frame_kernels.plan import Plan, make_plan
 _SIDES = ("auto", "input", "output")
 _JOB = (
     "bool[] wanted, str labels, int[] geometries, float[] bounds, "
-    "str output, str backend, bool squared"
+    "bool[] follows, float[] pulls, str output, str backend, bool squared"
 )
 # The layout of the flat gradient follows the weights' strides, and a launch may upload tables.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
@@ -40,30 +40,45 @@ def evaluate(job: Job, weights: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def encode(job: Job) -> tuple[str, list[int], list[float], str, str, bool]:
+def encode(job: Job) -> tuple[str, list[int], list[float], list[bool], list[float], str, str, bool]:
     geometries: list[int] = []
     for term in job.terms:
         stride, dilation, groups, transposed, side = term.geometry
         geometries += [groups, int(transposed), _SIDES.index(side), len(stride), *stride, *dilation]
     labels = "\n".join([term.label for term in job.terms])
     bounds = [bound for term in job.terms for bound in term.bounds]
-    return labels, geometries, bounds, job.output, job.backend, job.squared
+    follows, pulls = [term.follows for term in job.terms], [term.pull for term in job.terms]
+    return labels, geometries, bounds, follows, pulls, job.output, job.backend, job.squared
 
 
-def _decode(labels: str, geometries: list[int], bounds: list[float], *settings: Any) -> Job:
-    return Job(_terms(labels, tuple(geometries), tuple(bounds)), *settings)
+def _decode(
+    labels: str,
+    geometries: list[int],
+    bounds: list[float],
+    follows: list[bool],
+    pulls: list[float],
+    *settings: Any,
+) -> Job:
+    return Job(_terms(labels, *map(tuple, (geometries, bounds, follows, pulls))), *settings)
 
 
 @functools.lru_cache(maxsize=256)
-def _terms(labels: str, geometries: tuple[int, ...], bounds: tuple[float, ...]) -> tuple[Term, ...]:
+def _terms(
+    labels: str,
+    geometries: tuple[int, ...],
+    bounds: tuple[float, ...],
+    follows: tuple[bool, ...],
+    pulls: tuple[float, ...],
+) -> tuple[Term, ...]:
     terms = []
-    for label, lower, upper in zip(labels.split("\n"), bounds[::2], bounds[1::2], strict=True):
+    fields = zip(labels.split("\n"), bounds[::2], bounds[1::2], follows, pulls, strict=True)
+    for label, lower, upper, following, pull in fields:
         (groups, transposed, side, axes), rest = geometries[:4], geometries[4:]
         stride, dilation, geometries = rest[:axes], rest[axes : 2 * axes], rest[2 * axes :]
         if min(groups, *stride, *dilation, 1) < 1:
             raise ValueError(f"groups, stride and dilation of {label} must be at least 1.")
         geometry = Geometry(stride, dilation, groups, bool(transposed), _SIDES[side])  # type: ignore[arg-type]
-        terms.append(Term(label, geometry, Bounds(lower, upper)))
+        terms.append(Term(label, geometry, Bounds(lower, upper), following, pull))
     return tuple(terms)
 
 

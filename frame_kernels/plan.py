@@ -10,7 +10,7 @@ from torch import Tensor
 
 from frame_kernels import recycling
 from frame_kernels.geometry import Bank, bank_of
-from frame_kernels.job import Bounds, Job
+from frame_kernels.job import Bounds, Job, Term
 
 MEMORY_BUDGET = 1 << 30
 """Bytes of GPU workspace for one launch, and of gradient kept from forward to backward."""
@@ -22,11 +22,22 @@ GRADIENT_BLOCK = 256
 """Each layer's gradient starts at a multiple of this, so one multiply can scale layers apart."""
 
 
+class Share(NamedTuple):
+    """A layer adds ``pull * log1p(share * R)`` to the total; without a ceiling, no log1p."""
+
+    share: float
+    pull: float
+    ceiling: bool
+
+
 class Layer(NamedTuple):
     label: str
     bank: Bank
     bounds: Bounds
-    share: float  # of R in the total
+    follows: bool
+    share: float  # with the next two, its `Share`
+    pull: float
+    ceiling: bool
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     gradient_strides: tuple[int, ...]
@@ -40,7 +51,7 @@ class Layer(NamedTuple):
 class Buffers(NamedTuple):
     """What one launch writes, and the coefficients that it may read. All have `Plan.real`."""
 
-    total: Tensor  # []: strength * sum of share * R
+    total: Tensor  # []: strength * sum of the weighted R
     penalties: Tensor  # [layers]: R
     sums: Tensor  # [2, rows]: diagonal, radius
     gradient: Tensor | None  # flat: of the total, or of sum(coefficients * sums)
@@ -80,8 +91,10 @@ def result_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def share_of(job: Job, bank: Bank) -> float:
-    return 1 / (bank.rows * bank.lags) if job.output == "scaled" else 1.0
+def share_of(job: Job, term: Term, bank: Bank) -> Share:
+    share = 1 / (bank.rows * bank.lags) if job.output in ("scaled", "log") else 1.0
+    ceiling = job.output == "log"
+    return Share(share, term.pull if ceiling else 1.0, ceiling)
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -110,7 +123,8 @@ def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Pl
                 term.label,
                 bank,
                 term.bounds,
-                share_of(job, bank),
+                term.follows,
+                *share_of(job, term, bank),
                 tuple(weight.shape),
                 weight.stride(),
                 torch.empty_like(weight, device="meta").stride(),

@@ -5,6 +5,7 @@ It serves second derivatives, ``torch.func`` and tensor subclasses. It is not fa
 
 import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,9 @@ from torch import Tensor
 from frame_kernels.geometry import bank_of
 from frame_kernels.job import Bounds, Job
 from frame_kernels.plan import result_dtype, share_of
+
+LEAST_SCALE = 0.01
+"""Without it, a layer that starts at zero would get a gradient of 1 / norm. Also in plan.h."""
 
 _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d)
 
@@ -41,13 +45,43 @@ def row_sums(bank: Tensor, squared: bool = False) -> Tensor:
     return torch.stack([bank.flatten(2).square().sum(2), radius]).flatten(1)
 
 
-def hinge(diagonal: Tensor, radius: Tensor, bounds: Bounds, squared: bool = False) -> Tensor:
-    """How far each Gershgorin disc leaves [lower, upper], squared."""
+class Excess(NamedTuple):
+    """How far each Gershgorin disc leaves the bounds on either side: 0, or negative."""
+
+    below: Tensor
+    above: Tensor
+    unit: Tensor | float  # that they are measured in
+
+    def squares(self) -> Tensor:
+        return self.below.square() + self.above.square()
+
+
+def excess_of(diagonal: Tensor, radius: Tensor, bounds: Bounds, follows: bool = False) -> Excess:
+    """Bounds that follow the layer are scaled until its mean diagonal lies midway between them."""
+    scale = diagonal.mean() / bounds.middle if follows else 1.0
+    below = (diagonal - radius - bounds.lower * scale).clamp(max=0)
+    above = (bounds.upper * scale - diagonal - radius).clamp(max=0)
+    if not bounds.lower:
+        below = torch.zeros_like(below)
+    if not follows:
+        return Excess(below, above, 1.0)
+    unit = scale + LEAST_SCALE
+    return Excess(below / unit, above / unit, unit)
+
+
+def hinge(
+    diagonal: Tensor, radius: Tensor, bounds: Bounds, squared: bool = False, follows: bool = False
+) -> Tensor:
+    """Each row's penalty. R is their mean."""
     if squared:
         return (diagonal - bounds.lower).square() + radius
-    below = (diagonal - radius - bounds.lower).clamp(max=0)
-    above = (bounds.upper - diagonal - radius).clamp(max=0)
-    return below.square() + above.square()
+    return excess_of(diagonal, radius, bounds, follows).squares()
+
+
+def weighted(penalty: Tensor, share: float, pull: float, ceiling: bool) -> Tensor:
+    """A layer's part in the total at strength 1, from its R."""
+    shared = share * penalty
+    return pull * (shared.log1p() if ceiling else shared)
 
 
 def evaluate(job: Job, weights: Sequence[Tensor], strength: float) -> Tensor:
@@ -58,8 +92,9 @@ def evaluate(job: Job, weights: Sequence[Tensor], strength: float) -> Tensor:
             bank = bank_of(weight.shape, term.geometry)
             sums = row_sums(bank.gather(weight.to(result_dtype(weight.dtype))), job.squared)
             if job.output != "rows":
-                sums = hinge(sums[0], sums[1], term.bounds, job.squared).mean()
-            results.append(sums * share_of(job, bank))
+                penalty = hinge(sums[0], sums[1], term.bounds, job.squared, term.follows).mean()
+                sums = weighted(penalty, *share_of(job, term, bank))
+            results.append(sums)
     if job.output == "rows":
         return torch.cat(results, 1)
     return torch.stack(results) if job.output == "layers" else strength * torch.stack(results).sum()

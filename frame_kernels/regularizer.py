@@ -1,7 +1,7 @@
 """The frame penalty of a whole model."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,14 @@ from torch import Tensor, nn
 from frame_kernels import backends
 from frame_kernels.base import Regularizer
 from frame_kernels.dispatch import evaluate, parts_of
+from frame_kernels.gain import normalised_layers
 from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
 from frame_kernels.layers import Selection, Site, check_rule, matches
 from frame_kernels.ranks import Split
 from frame_kernels.validation import checked_backend, checked_bounds
+
+GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
+Weighting = Literal["log", "scaled", "sum"]
 
 
 class FrameRegularizer(Regularizer):
@@ -20,10 +24,14 @@ class FrameRegularizer(Regularizer):
 
     Args:
         model: its Linear, ConvNd and ConvTransposeNd layers and attention projections are covered.
-        bounds: (A, B), the interval for the eigenvalues of each layer's Gram matrix; or a dict of
-            them by name pattern, type or predicate, in which a layer takes its first match.
+        bounds: (A, B), the interval for the eigenvalues of each layer's Gram matrix, where A = 0
+            asks for an upper bound alone; or a dict of them by name pattern, type or predicate, in
+            which a layer takes its first match. A layer with none gets (0.25, 0.5). Under "log"
+            those follow the layer's own scale, unless a batch normalisation comes after it; None
+            in a dict makes them follow in any case.
         strength: the coefficient; it can be changed between steps.
-        weighting: "scaled" divides each layer's R by its rows x lags; "sum" adds them as they are.
+        weighting: "scaled" divides each layer's R by its rows x lags; "log" takes log1p of that,
+            so that no layer can overpower the task; "sum" adds the R as they are.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
         backend: one of `available_backends`, or "auto" for the best.
@@ -34,30 +42,28 @@ class FrameRegularizer(Regularizer):
     def __init__(
         self,
         model: nn.Module,
-        bounds: tuple[float, float] | Mapping[Any, tuple[float, float]] = DEFAULT_BOUNDS,
+        bounds: GivenBounds = None,
         *,
         strength: float = 0.01,
-        weighting: Literal["scaled", "sum"] = "scaled",
+        weighting: Weighting = "log",
         layers: Selection = "*",
         exclude: Selection = (),
         backend: BackendName = "auto",
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
-        if weighting not in ("scaled", "sum"):
-            raise ValueError(f"weighting must be 'scaled' or 'sum', not {weighting!r}.")
-        terms = tuple(
-            Term(site.label, site.geometry, own)
-            for site, own in zip(self._sites, _bounds_of(self._sites, bounds), strict=True)
-        )
+        if weighting not in get_args(Weighting):
+            raise ValueError(f"weighting must be 'log', 'scaled' or 'sum', not {weighting!r}.")
+        terms = _terms(model, self._sites, bounds, may_follow=weighting == "log")
         self._job = Job(terms, weighting, checked_backend(backend))
         self._layers_job = self._job._replace(output="layers")
         self._split = None if group is None else Split(group, self._job, self._weights())
 
     @property
-    def bounds(self) -> dict[str, tuple[float, float]]:
-        """Each covered layer's (A, B), by name."""
-        return {name: term.bounds for name, term in zip(self.names, self._job.terms, strict=True)}
+    def bounds(self) -> dict[str, tuple[float, float] | None]:
+        """Each covered layer's (A, B), by name; None where they follow the layer."""
+        pairs = zip(self.names, self._job.terms, strict=True)
+        return {name: None if term.follows else term.bounds for name, term in pairs}
 
     @property
     def backends(self) -> list[str]:
@@ -80,7 +86,10 @@ class FrameRegularizer(Regularizer):
         return evaluate(self._job, self._weights(), self._factor())
 
     def per_layer(self) -> Tensor:
-        """Each layer's R, unweighted and differentiable. It is not split among a group's ranks."""
+        """Each layer's R, unweighted and differentiable; at its own scale if its bounds follow it.
+
+        It is not split among a group's ranks.
+        """
         return evaluate(self._layers_job, self._weights())
 
     def _settings(self) -> str:
@@ -89,16 +98,36 @@ class FrameRegularizer(Regularizer):
         return f"{super()._settings()}, weighting={job.output!r}, backend={job.backend!r}{ranks}"
 
     def _describe(self, index: int) -> str:
-        return f"{super()._describe(index)}, bounds {tuple(self._job.terms[index].bounds)}"
+        term = self._job.terms[index]
+        treatment = "follow its scale" if term.follows else tuple(term.bounds)
+        pull = "" if term.pull == 1 else f", {term.pull:g} x strength"
+        return f"{super()._describe(index)}, bounds {treatment}{pull}"
 
 
-def _bounds_of(sites: Sequence[Site], bounds: Any) -> list[Bounds]:
+def _terms(
+    model: nn.Module, sites: Sequence[Site], bounds: GivenBounds, may_follow: bool
+) -> tuple[Term, ...]:
+    given, normalised = _given_bounds(sites, bounds), normalised_layers(model)
+    terms = []
+    for index, site in enumerate(sites):
+        term = Term(site.label, site.geometry, given.get(index) or DEFAULT_BOUNDS)
+        if may_follow and given.get(index) is None:
+            free_gain = index not in given and site.module in normalised
+            term = term._replace(follows=not free_gain)
+        terms.append(term)
+    return tuple(terms)
+
+
+def _given_bounds(sites: Sequence[Site], bounds: GivenBounds) -> Mapping[int, Bounds | None]:
+    """By the site's index, for the sites that `bounds` names."""
+    if bounds is None:
+        return {}
     if not isinstance(bounds, Mapping):
-        return [checked_bounds(bounds)] * len(sites)
-    chosen: dict[int, Bounds] = {}
+        return dict.fromkeys(range(len(sites)), checked_bounds(bounds))
+    chosen: dict[int, Bounds | None] = {}
     for rule, pair in bounds.items():
         check_rule("bounds", rule, [site.name for site in sites])
-        checked = checked_bounds(pair, f"bounds[{rule!r}]")
+        checked = None if pair is None else checked_bounds(pair, f"bounds[{rule!r}]")
         taken = [i for i, site in enumerate(sites) if i not in chosen and matches(rule, site)]
         if not taken and rule != "*":
             raise ValueError(
@@ -106,4 +135,10 @@ def _bounds_of(sites: Sequence[Site], bounds: Any) -> list[Bounds]:
                 "so put narrower rules first."
             )
         chosen |= dict.fromkeys(taken, checked)
-    return [chosen.get(index, DEFAULT_BOUNDS) for index in range(len(sites))]
+    return chosen
+
+
+def absolute_bounds(sites: Sequence[Site], bounds: GivenBounds) -> list[Bounds]:
+    """Each site's own, or else the default ones."""
+    given = _given_bounds(sites, bounds)
+    return [given.get(index) or DEFAULT_BOUNDS for index in range(len(sites))]

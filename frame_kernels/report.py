@@ -17,7 +17,7 @@ from frame_kernels.bounds import gershgorin, row_sums
 from frame_kernels.geometry import grid_of
 from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Bounds
 from frame_kernels.layers import Selection, Site, find_sites
-from frame_kernels.regularizer import FrameRegularizer
+from frame_kernels.regularizer import FrameRegularizer, GivenBounds, absolute_bounds
 from frame_kernels.spectrum import Operator
 
 if TYPE_CHECKING:
@@ -121,7 +121,7 @@ def frame_report(
     model: nn.Module,
     example_input: Any = None,
     *,
-    bounds: tuple[float, float] | Mapping[Any, tuple[float, float]] = DEFAULT_BOUNDS,
+    bounds: GivenBounds = DEFAULT_BOUNDS,
     layers: Selection = "*",
     exclude: Selection = (),
     backend: BackendName = "auto",
@@ -143,7 +143,9 @@ def frame_report(
     from rich.progress import track
 
     sites = find_sites(model, layers, exclude)
-    regularizer = FrameRegularizer(model, bounds, layers=layers, exclude=exclude, backend=backend)
+    regularizer = FrameRegularizer(
+        model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
+    )
     exact = example_input is not None
     with torch.no_grad():
         penalties, backends = regularizer.per_layer().tolist(), regularizer.backends
@@ -152,8 +154,8 @@ def frame_report(
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
     steps = track(sites, "Analysing layers", console=console, transient=True, disable=hidden)
     reports = [
-        _layer_report(site, penalty, Bounds(*own), sizes.get(site.module, []), exact)
-        for site, penalty, own in zip(steps, penalties, regularizer.bounds.values(), strict=True)
+        _layer_report(site, penalty, own, sizes.get(site.module, []), exact)
+        for site, penalty, own in zip(steps, penalties, absolute_bounds(sites, bounds), strict=True)
     ]
     return FrameReport(tuple(dict.fromkeys(backends)), tuple(reports))
 
@@ -240,7 +242,8 @@ def _spectrum(operator: Operator, size: tuple[int, ...], bounds: Bounds) -> Spec
 
 
 def _count_negligible(values: Tensor, bounds: Bounds) -> int:
-    return int((values < NEGLIGIBLE * max(values.max().item(), bounds.lower)).sum())
+    largest = max(values.max().item(), bounds.lower)
+    return int((values < NEGLIGIBLE * largest).sum()) if largest else values.numel()
 
 
 def _strict(value: Any) -> Any:

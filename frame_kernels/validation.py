@@ -23,8 +23,8 @@ def checked_bounds(bounds: Sequence[float], label: str = "bounds") -> Bounds:
         and all(isinstance(bound, numbers.Real) for bound in bounds)
     ):
         raise TypeError(f"{label} must be a pair of numbers (A, B), not {bounds!r}.")
-    if not 0 < bounds[0] <= bounds[1] < math.inf:
-        raise ValueError(f"{label} must be finite with 0 < A <= B, not {tuple(bounds)}.")
+    if not (0 <= bounds[0] <= bounds[1] < math.inf and bounds[1] > 0):
+        raise ValueError(f"{label} must be finite with 0 <= A <= B and B > 0, not {tuple(bounds)}.")
     return Bounds(float(bounds[0]), float(bounds[1]))
 
 

@@ -100,10 +100,30 @@ def row_sums(weight, case):
 
 
 def penalty(weight, case, bounds=(0.25, 0.5)):
+    """R. With `bounds` None they follow the layer."""
     diagonal, radius = row_sums(weight, case)
+    if bounds is None:
+        scale = diagonal.mean() / 0.375
+        return _mean_hinge(diagonal, radius, (0.25 * scale, 0.5 * scale)) / (scale + 0.01) ** 2
+    return _mean_hinge(diagonal, radius, (bounds[0] or -math.inf, bounds[1]))
+
+
+def _mean_hinge(diagonal, radius, bounds):
     below = (diagonal - radius - bounds[0]).clamp(max=0)
     above = (bounds[1] - diagonal - radius).clamp(max=0)
     return (below**2 + above**2).mean()
+
+
+def entries_per_row(case):
+    """Rows x lags: the places in one Gram row that some weight could fill."""
+    kernel = case.shape[2:]
+    axes = zip(kernel, case.per_axis(case.stride), case.per_axis(case.dilation), strict=True)
+    lags = math.prod(2 * math.ceil(k * math.gcd(s, d) / s) - 1 for k, s, d in axes)
+    return len(row_sums(torch.zeros(case.shape), case)[0]) // case.groups * lags
+
+
+def log_term(weight, case, bounds):
+    return torch.log1p(penalty(weight, case, bounds) / entries_per_row(case))
 
 
 def value_and_gradient(function, weight):

@@ -1,4 +1,4 @@
-// What the direct and the tiled method share: memory, threads, strided access and the hinge.
+// What the direct and the tiled method share: memory, threads, strided access and the row phase.
 #pragma once
 
 #include "kernel.h"
@@ -33,6 +33,12 @@ struct Team {
       for (Index task = 0; task < count; ++task) body(task);
     }
   }
+
+  void wait() const {
+    if (size > 1) {
+#pragma omp barrier
+    }
+  }
 };
 
 // One layer of one call.
@@ -44,30 +50,92 @@ struct Context {
   const Real* weight = nullptr;
   Buffers<Real> buffers = {};
   double strength = 0;
+  double mean_diagonal = 0;  // measured beforehand, for a layer of several units that needs it
 
   bool wants_gradient() const { return buffers.gradient && layer.gradient_start >= 0; }
 
-  Hinge<double> hinge_of(double diagonal, double radius) const {
-    const double excess = diagonal - layer.lower;
-    return problem.squared ? Hinge<double>{excess * excess + radius, 2 * excess, 1}
-                           : hinge(layer, diagonal, radius);
-  }
-
-  // Stores a row's sums, and gives the factors of its diagonal and its other entries in the
-  // gradient.
-  void finish_row(Index group, Index row, Real diagonal, Real radius, Real& own,
-                  Real& slope) const {
+  void store_row(Index group, Index row, Real diagonal, Real radius) const {
     const Index at = layer.row_start + group * layer.rows + row;
     buffers.sums[at] = diagonal;
     buffers.sums[problem.row_count + at] = radius;
-    Hinge<double> result = hinge_of(diagonal, radius);
-    double factor = strength * layer.share / double(layer.groups * layer.rows);
-    if (buffers.coefficients) {
-      result = {0, buffers.coefficients[at], buffers.coefficients[problem.row_count + at]};
-      factor = 1;
+  }
+
+  // Of a stored row; `row` counts through all groups.
+  Hinge<double> hinge_of(const Gauge<double>& gauge, Index row) const {
+    const Real* sums = buffers.sums + layer.row_start + row;
+    const double diagonal = sums[0], radius = sums[problem.row_count];
+    const double excess = diagonal - layer.lower;
+    return problem.squared ? Hinge<double>{excess * excess + radius, 2 * excess, 1, 0}
+                           : hinge(layer, gauge, diagonal, radius);
+  }
+
+  struct Summary {
+    Gauge<double> gauge;
+    Term<double> term;
+  };
+
+  // Once every row of the layer is stored.
+  Summary summary() const {
+    const Index rows = layer.all_rows();
+    double diagonals = 0, penalties = 0, by_scales = 0;
+    for (Index row = 0; layer.follows && row < rows; ++row)
+      diagonals += buffers.sums[layer.row_start + row];
+    const Gauge<double> gauge = gauge_of(layer, diagonals / double(rows));
+    for (Index row = 0; row < rows; ++row) {
+      const Hinge<double> own = hinge_of(gauge, row);
+      penalties += own.penalty, by_scales += own.by_scale;
     }
-    own = Real(2 * factor * result.by_diagonal);
-    slope = Real((problem.squared ? 2 : 1) * factor * result.by_radius);
+    return {gauge, term_of(layer, strength, penalties, by_scales)};
+  }
+
+  // Calls take(group - first, row, own, slope) for the stored rows of one unit's groups. A unit
+  // that is only part of its layer cannot know the damping or the shift, and leaves them to amend().
+  template <class Take>
+  void weigh_rows(Index first, Index groups, Take take) const {
+    const Summary known = groups == layer.groups ? summary()
+                                                 : Summary{gauge_of(layer, mean_diagonal),
+                                                           term_of(layer, strength, 0.0, 0.0)};
+    for (Index group = 0; group < groups; ++group)
+      for (Index row = 0; row < layer.rows; ++row) {
+        const Index at = (first + group) * layer.rows + row;
+        Factors<double> factors = factors_of(known.term, hinge_of(known.gauge, at));
+        if (buffers.coefficients) {
+          const Real* given = buffers.coefficients + layer.row_start + at;
+          factors = {2.0 * given[0], given[problem.row_count]};
+        }
+        take(group, row, Real(factors.own), Real((problem.squared ? 2 : 1) * factors.slope));
+      }
+  }
+
+  // Every weight lies in one row, so the diagonals add up to its squared norm. Like amend(), this
+  // relies on backends/cpu.py to lay the weight out as its gradient is.
+  double measure_mean_diagonal() const {
+    constexpr Index N = LANES<Real>, RUN = 64 * N;
+    double sum = 0;
+    Index at = 0;
+    while (at + N <= method.size) {
+      Vector<Real> squares = {};
+      for (const Index end = min(method.size, at + RUN); at + N <= end; at += N)
+        squares += load(weight + at) * load(weight + at);
+      for (Index lane = 0; lane < N; ++lane) sum += squares[lane];
+    }
+    for (; at < method.size; ++at) sum += weight[at] * weight[at];
+    return sum / double(layer.all_rows());
+  }
+
+  // Completes the gradient that several units have written.
+  void amend(const Term<double>& term) const {
+    if (!wants_gradient() || buffers.coefficients || !(layer.ceiling || layer.follows)) return;
+    Real* gradient = buffers.gradient + layer.gradient_start;
+    const Real damping = Real(term.damping), own = Real(factors_of(term, {}).own);
+    const Index size = method.size;
+    Index at = 0;
+    for (; at + LANES<Real> <= size; at += LANES<Real>) {
+      const Vector<Real> damped = damping * load(gradient + at);
+      store(gradient + at, layer.follows ? damped + own * load(weight + at) : damped);
+    }
+    for (; at < size; ++at)
+      gradient[at] = damping * gradient[at] + (layer.follows ? own * weight[at] : 0);
   }
 
   // Where each tap of some columns lies within a row of this phase; -1 for padding.

@@ -33,7 +33,9 @@ class Direct {
       move_row(i, bank + i * row_size, context.weight, layer.weight);
     });
     team.each(layer.rows, [&](Index i) { sum_row(i); });
-    if (context.wants_gradient()) team.each(layer.rows, [&](Index i) { differentiate_row(i); });
+    if (!context.wants_gradient()) return;
+    team.each(1, [&](Index) { weigh_rows(); });
+    team.each(layer.rows, [&](Index i) { differentiate_row(i); });
   }
 
  private:
@@ -70,10 +72,14 @@ class Direct {
       }
       radius += pair;
     }
-    Real own[N] = {}, slope[N] = {};
-    for (Index l = 0; l < lanes; ++l)
-      context.finish_row(group + l, i, diagonal[l], radius[l], own[l], slope[l]);
-    owns[i] = load(own), slopes[i] = load(slope);
+    for (Index l = 0; l < lanes; ++l) context.store_row(group + l, i, diagonal[l], radius[l]);
+  }
+
+  void weigh_rows() {
+    for (Index i = 0; i < layer.rows; ++i) owns[i] = slopes[i] = V{};
+    context.weigh_rows(group, lanes, [&](Index lane, Index i, Real own, Real slope) {
+      owns[i][lane] = own, slopes[i][lane] = slope;
+    });
   }
 
   void differentiate_row(Index i) {

@@ -3,6 +3,9 @@
 // A unit is one group of a tiled layer, or one vector of groups of a direct one. Large units run
 // one after another with all threads on each; small ones run side by side, one to a thread. No sum
 // depends on the schedule, so results are equal to the bit for any number of threads.
+//
+// A layer's ceiling and scale couple its units. So that units need not wait for each other, the
+// scale is measured before any of them runs, and their gradient is amended after all have.
 #ifdef _OPENMP
 #include <omp.h>
 #endif
@@ -35,14 +38,20 @@ Needs needs_of(const Problem& problem, Index i) {
   return {units, shared.used, own.used};
 }
 
+struct Note {
+  double mean_diagonal, value;
+};
+
 template <class Real>
 struct Schedule {
   const Problem& problem;
   int threads;
   double cost = 0;
   Index shared = 0, own = 0;  // bytes for the team, and for each thread
+  const Index notes;          // and for a Note on each layer
 
-  Schedule(const Problem& problem, int most) : problem(problem) {
+  Schedule(const Problem& problem, int most)
+      : problem(problem), notes(round_up(problem.layer_count * sizeof(Note), CACHE_LINE)) {
     for (Index i = 0; i < problem.layer_count; ++i) cost += problem.methods[i].cost;
     threads = cost < THREADED_COST ? 1 : most;
     for (Index i = 0; i < problem.layer_count; ++i) {
@@ -61,43 +70,39 @@ struct Schedule {
 };
 
 template <class Real>
-void sum_penalties(const Problem& problem, const Buffers<Real>& buffers, double strength) {
-  double total = 0;
-  for (Index i = 0; i < problem.layer_count; ++i) {
-    const Context<Real> context{problem, problem.layers[i], problem.methods[i]};
-    const Index rows = context.layer.groups * context.layer.rows;
-    const Real* diagonal = buffers.sums + context.layer.row_start;
-    double sum = 0;
-    for (Index row = 0; row < rows; ++row)
-      sum += context.hinge_of(diagonal[row], diagonal[problem.row_count + row]).penalty;
-    buffers.penalties[i] = Real(sum / double(rows));
-    total += context.layer.share * sum / double(rows);
-  }
-  *buffers.total = Real(strength * total);
-}
-
-template <class Real>
 void run_as(const Problem& problem, const Call& call) {
   const Schedule<Real> schedule(problem, call.threads);
   Buffers<Real> buffers;
   std::memcpy(&buffers, call.buffers, sizeof buffers);
   Index tickets = 0;  // of the solo units, over all layers
+  Note* const notes = reinterpret_cast<Note*>(call.workspace);
+  char* const shared_memory = call.workspace + schedule.notes;
+
+  const auto context_of = [&](Index i, double mean_diagonal) {
+    const auto* weight = reinterpret_cast<const Real*>(call.weights[i]);
+    return Context<Real>{problem, problem.layers[i], problem.methods[i], weight,
+                         buffers, call.strength,     mean_diagonal};
+  };
+  const auto divided = [&](Index i) {
+    return problem.layers[i].groups > 1 && needs_of<Real>(problem, i).units > 1;
+  };
 
   const auto work = [&](int thread, int threads) {
-    char* const own_memory = call.workspace + schedule.shared + thread * schedule.own;
+    const Team all{threads};
+    all.each(problem.layer_count, [&](Index i) {
+      const Context<Real> context = context_of(i, 0);
+      const bool needed = context.layer.follows && context.wants_gradient() && divided(i);
+      notes[i].mean_diagonal = needed ? context.measure_mean_diagonal() : 0;
+    });
+    char* const own_memory = shared_memory + schedule.shared + thread * schedule.own;
     for (const bool alone : {false, true}) {
       Index first = 0, ticket = alone ? __atomic_fetch_add(&tickets, 1, __ATOMIC_RELAXED) : 0;
       for (Index place = 0; place < problem.layer_count; ++place) {
         const Index i = problem.order[place];
         const Needs needs = needs_of<Real>(problem, i);
         if (schedule.solo(i, needs) != alone) continue;
-        const Context<Real> context{problem,
-                                    problem.layers[i],
-                                    problem.methods[i],
-                                    reinterpret_cast<const Real*>(call.weights[i]),
-                                    buffers,
-                                    call.strength};
-        Arena shared{alone ? own_memory + needs.own : call.workspace}, own{own_memory};
+        const Context<Real> context = context_of(i, notes[i].mean_diagonal);
+        Arena shared{alone ? own_memory + needs.own : shared_memory}, own{own_memory};
         with_method(context, shared, own, [&](auto&& method) {
           while (ticket < first + needs.units) {
             method.run(ticket - first, Team{alone ? 1 : threads});
@@ -107,6 +112,13 @@ void run_as(const Problem& problem, const Call& call) {
         first += needs.units;
       }
     }
+    all.wait();
+    all.each(problem.layer_count, [&](Index i) {
+      const Context<Real> context = context_of(i, 0);
+      const Term<double> term = context.summary().term;
+      buffers.penalties[i] = Real(term.penalty), notes[i].value = term.value;
+      if (divided(i)) context.amend(term);
+    });
   };
 
 #ifdef _OPENMP
@@ -116,7 +128,9 @@ void run_as(const Problem& problem, const Call& call) {
 #else
   work(0, 1);
 #endif
-  sum_penalties(problem, buffers, call.strength);
+  double total = 0;
+  for (Index i = 0; i < problem.layer_count; ++i) total += notes[i].value;
+  *buffers.total = Real(total);
 }
 
 Index layer_workspace(const Problem& problem, Index i) {
@@ -125,7 +139,9 @@ Index layer_workspace(const Problem& problem, Index i) {
 }
 
 Index workspace(const Problem& problem, int threads) {
-  const auto bytes = [](const auto& plan) { return plan.shared + plan.threads * plan.own; };
+  const auto bytes = [](const auto& plan) {
+    return plan.notes + plan.shared + plan.threads * plan.own;
+  };
   return problem.wide ? bytes(Schedule<double>(problem, threads))
                       : bytes(Schedule<float>(problem, threads));
 }

@@ -8,6 +8,7 @@ namespace fk::cpu {
 // How one layer is computed; see MethodRecord in backends/cpu.py.
 struct Method {
   double cost;
+  Index size;  // of the weight, in elements
   Index points[3], evaluate_at[3], interpolate_at[3], partner_at;
   double dead_norms, dead_sums;
 

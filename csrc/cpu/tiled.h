@@ -66,8 +66,9 @@ class Tiled {
       while (task >= blocks - upper) task -= blocks - upper++;
       gram(upper, upper + task);
     });
-    team.each(blocks, [&](Index b) { finish_rows(b); });
+    team.each(blocks, [&](Index b) { store_rows(b); });
     if (!context.wants_gradient()) return;
+    team.each(1, [&](Index) { weigh_rows(); });
     // Each piece of a block rebuilds that block's factors, so split only to fill the team evenly.
     Index pieces = ceil_div(columns, GRADIENT_COLUMNS);
     while (blocks * pieces < 4 * team.size && blocks * pieces % team.size &&
@@ -260,13 +261,16 @@ class Tiled {
         transpose(from + i * from_stride + j, from_stride, to + j * to_stride + i, to_stride);
   }
 
-  void finish_rows(Index b) {
-    for (Index row = b * block; row < (b + 1) * block; ++row) {
-      if (row >= rows) slopes[row] = 0;
-      else
-        context.finish_row(group, row, diagonals[row], total(radii, blocks, row), owns[row],
-                           slopes[row]);
-    }
+  void store_rows(Index b) {
+    for (Index row = b * block; row < b * block + height(b); ++row)
+      context.store_row(group, row, diagonals[row], total(radii, blocks, row));
+  }
+
+  void weigh_rows() {
+    for (Index row = rows; row < padded; ++row) slopes[row] = 0;
+    context.weigh_rows(group, 1, [&](Index, Index row, Real own, Real slope) {
+      owns[row] = own, slopes[row] = slope;
+    });
   }
 
   // (slope of row + slope of lane) * sign, as z[lag][lane].

@@ -15,7 +15,7 @@ from frame_kernels.backends import native
 from frame_kernels.backends.tables import Addresses, Table, buffer_addresses, three_axes, words
 from frame_kernels.backends.transforms import dead_zone, point_count, transform
 from frame_kernels.geometry import Bank
-from frame_kernels.plan import Buffers, Launch, Plan, check_workspace, round_up
+from frame_kernels.plan import Buffers, Launch, Layer, Plan, check_workspace, round_up
 
 _KEPT_WORKSPACE = 256 << 20  # bytes for every 8 threads; a larger one is freed after each call
 _LONGEST_TRANSFORM = 1024  # taps on one axis; the matrices grow with its square
@@ -28,6 +28,7 @@ class MethodRecord(NamedTuple):
     """``struct Method`` of ``csrc/cpu/kernel.h``."""
 
     cost: float
+    size: int
     points_0: int = 0  # no points: the direct method
     points_1: int = 0
     points_2: int = 0
@@ -58,12 +59,14 @@ def instruction_set() -> str:
 
 
 def prepare(plan: Plan) -> Launch:
-    widen = plan.dtype != plan.real
-    if widen:  # a float32 copy has the strides of a gradient
-        layers = tuple(layer._replace(strides=layer.gradient_strides) for layer in plan.layers)
-        plan = replace(plan, layers=layers)
+    copied = [plan.dtype != plan.real or _needs_dense_copy(layer) for layer in plan.layers]
+    layers = tuple(
+        layer._replace(strides=layer.gradient_strides) if copy else layer  # as a copy has them
+        for layer, copy in zip(plan.layers, copied, strict=True)
+    )
+    plan, copies = replace(plan, layers=layers), any(copied)
     table = Table(plan)
-    methods_at = table.add(words([_method(layer.bank, plan.real, table) for layer in plan.layers]))
+    methods_at = table.add(words([_method(layer, plan.real, table) for layer in plan.layers]))
     kernel = native.load("_cpu").Kernel(
         table.array().tobytes(),
         len(plan.layers),
@@ -79,8 +82,8 @@ def prepare(plan: Plan) -> Launch:
     addresses = Addresses(plan)
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        if widen:
-            weights = [weight.float() for weight in weights]
+        if copies:
+            weights = [w.to(plan.real, copy=copy) for w, copy in zip(weights, copied, strict=True)]
         threads = torch.get_num_threads()  # also gives a new thread torch's OpenMP settings
         workspace = _workspace(kernel.workspace(threads), threads)
         kernel.run(
@@ -94,6 +97,11 @@ def prepare(plan: Plan) -> Launch:
     return launch
 
 
+def _needs_dense_copy(layer: Layer) -> bool:
+    """Where following bounds couple groups, the kernel reads weight and gradient side by side."""
+    return layer.follows and layer.bank.groups > 1 and layer.strides != layer.gradient_strides
+
+
 def _workspace(size: int, threads: int) -> Tensor:
     workspace: Tensor | None = getattr(_local, "workspace", None)
     if workspace is None or workspace.numel() < size:
@@ -103,11 +111,12 @@ def _workspace(size: int, threads: int) -> Tensor:
     return workspace
 
 
-def _method(bank: Bank, real: torch.dtype, table: Table) -> MethodRecord:
+def _method(layer: Layer, real: torch.dtype, table: Table) -> MethodRecord:
     """The cheaper of the direct and the tiled method, with the tables that it needs."""
+    bank, size = layer.bank, math.prod(layer.shape)
     direct, tiled = _direct_cost(bank), _tiled_cost(bank)
     if direct <= tiled or max(bank.taps, default=1) > _LONGEST_TRANSFORM:
-        return MethodRecord(direct)
+        return MethodRecord(direct, size)
     axes = [transform(taps) for taps in three_axes(bank.taps)]
     points = [len(axis.partner) for axis in axes]
     partner = np.ravel_multi_index(np.ix_(*(axis.partner for axis in axes)), points)
@@ -117,7 +126,9 @@ def _method(bank: Bank, real: torch.dtype, table: Table) -> MethodRecord:
         table.add(np.resize(matrix.astype(dtype), round_up(matrix.size, 2)).view(np.int64))
         for matrix in matrices
     ]
-    return MethodRecord._make((tiled, *points, *positions, table.add(partner), *dead_zone(real)))
+    return MethodRecord._make(
+        (tiled, size, *points, *positions, table.add(partner), *dead_zone(real))
+    )
 
 
 def _direct_cost(bank: Bank) -> float:

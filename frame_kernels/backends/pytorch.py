@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from frame_kernels import reference
 from frame_kernels.backends.correlation import Scratch, correlation
 from frame_kernels.backends.transforms import dead_zone
 from frame_kernels.plan import Buffers, Launch, Layer, Plan
@@ -24,7 +25,8 @@ def prepare(plan: Plan) -> Launch:
                 bank = layer.bank.gather(weight.to(dtype))
                 penalty = _run_layer(layer, bank, plan.squared, buffers, strength, scratch)
                 buffers.penalties[index] = penalty
-                buffers.total.add_(penalty, alpha=strength * layer.share)
+                value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
+                buffers.total.add_(value, alpha=strength)
 
     return launch
 
@@ -59,7 +61,9 @@ def _run_layer(
     penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, squared)
     if buffers.gradient is None or layer.gradient_start < 0:
         return penalty
-    scale = 2 * strength * layer.share / diagonal.numel()
+    scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
+    if layer.ceiling:
+        scale = scale / (1 + layer.share * penalty)
     if buffers.coefficients is not None:
         scale = 1.0
         by_diagonal, by_radius = buffers.coefficients[:, rows].to(z).unflatten(1, diagonal.shape)
@@ -82,10 +86,14 @@ def _run_layer(
 def _hinge(
     diagonal: Tensor, radius: Tensor, layer: Layer, squared: bool
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """R, and half of each row's derivatives by its diagonal and by its radius."""
-    excess = diagonal - layer.bounds.lower
+    """R, and half the derivatives of the rows' summed penalties by each diagonal and radius."""
+    bounds = layer.bounds
     if squared:
-        return radius.addcmul(excess, excess).mean(), excess, torch.full_like(radius, 0.5)
-    below = (radius - excess).relu_()
-    above = (diagonal + radius).sub_(layer.bounds.upper).relu_()
-    return below.square().addcmul_(above, above).mean(), above - below, above + below
+        penalty = reference.hinge(diagonal, radius, bounds, squared).mean()
+        return penalty, diagonal - bounds.lower, torch.full_like(radius, 0.5)
+    below, above, unit = excess = reference.excess_of(diagonal, radius, bounds, layer.follows)
+    penalty, by_diagonal, by_radius = excess.squares().mean(), below - above, -below - above
+    if not layer.follows:
+        return penalty, by_diagonal, by_radius
+    by_scale = (above * bounds.upper).sub_(below, alpha=bounds.lower).mean() - penalty
+    return penalty, by_diagonal.add_(by_scale, alpha=1 / bounds.middle) / unit, by_radius / unit

@@ -36,6 +36,9 @@ class LayerRecord(NamedTuple):
     lower: float
     upper: float
     share: float
+    pull: float
+    ceiling: int
+    follows: int
 
 
 def words(records: Iterable[Sequence[float]]) -> NDArray[np.int64]:
@@ -80,7 +83,8 @@ class Table:
             *(weight.group, weight.row, weight.column, self.add(weight.taps)),
             *(gradient.group, gradient.row, gradient.column, self.add(gradient.taps)),
             *(layer.gradient_start, layer.row_start, self.add(positions)),
-            *(layer.bounds.lower, layer.bounds.upper, layer.share),
+            *(layer.bounds.lower, layer.bounds.upper, layer.share, layer.pull),
+            *(int(layer.ceiling), int(layer.follows)),
         )
 
 
