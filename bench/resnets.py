@@ -58,6 +58,11 @@ class CifarResNet(nn.Module):
         return logits
 
 
+def small(width: int, classes: int = 10) -> CifarResNet:
+    """Nine convolutions, which train in a minute on one core at width 16."""
+    return CifarResNet(width, (width, 2 * width, 4 * width), (0, 1, 2), classes)
+
+
 def resnet18(classes: int = 10) -> CifarResNet:
     return CifarResNet(64, (64, 128, 256, 512), (2, 2, 2, 2), classes)
 

@@ -104,7 +104,7 @@ def read(dataset: Dataset, root: Path, download: bool = False) -> Data:
 
 
 def split(data: Data, settings: Settings) -> Data:
-    """Holds out the last training images, and trains on the first."""
+    """`split_off`, with the sizes checked."""
     free = data.train.size - settings.validation_size
     size = settings.train_size or free
     if not settings.batch <= size <= free:
@@ -113,5 +113,10 @@ def split(data: Data, settings: Settings) -> Data:
             f"{max(size, settings.batch)} to training in batches of {settings.batch}; "
             "change --validation-size, --train-size or --batch."
         )
-    held_out = data.train.take(slice(free, None))
-    return data._replace(train=data.train.take(slice(size)), validation=held_out)
+    return split_off(data, size, settings.validation_size)
+
+
+def split_off(data: Data, train_size: int, validation_size: int) -> Data:
+    """Holds out the last training images, and trains on the first."""
+    held_out = data.train.take(slice(data.train.size - validation_size, None))
+    return data._replace(train=data.train.take(slice(train_size)), validation=held_out)

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from bench.thesis.settings import Settings
+from bench.thesis.settings import Recipe, Settings
 from frame_kernels.base import Regularizer
 
 
@@ -38,9 +38,8 @@ def regularizer_of(model: nn.Module, settings: Settings, strength: float) -> Reg
     return regularizer
 
 
-def optimizer_of(model: nn.Module, settings: Settings) -> torch.optim.Optimizer:
-    rate, decay = settings.rate, settings.decay
-    if settings.recipe == "sgd":
+def optimizer_of(model: nn.Module, recipe: Recipe, rate: float, decay: float) -> torch.optim.Optimizer:
+    if recipe == "sgd":
         return torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=decay)
-    adam = torch.optim.Adam if settings.recipe == "adam" else torch.optim.AdamW
+    adam = torch.optim.Adam if recipe == "adam" else torch.optim.AdamW
     return adam(model.parameters(), rate, weight_decay=decay)

@@ -16,8 +16,7 @@ class Classifier(nn.Module):
     def __init__(self, settings: Settings, classes: int) -> None:
         super().__init__()
         if settings.model == "small":
-            width = settings.width
-            self.net = resnets.CifarResNet(width, (width, 2 * width, 4 * width), (0, 1, 2), classes)
+            self.net = resnets.small(settings.width, classes)
         else:
             self.net = getattr(resnets, settings.model)(classes)
         self.net.to(memory_format=torch.channels_last)

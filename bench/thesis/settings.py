@@ -27,6 +27,11 @@ def digest(values: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:10]
 
 
+def stepped(done: int, length: int) -> float:
+    """The thesis's falls of the rate, at epochs 100, 150 and 180 of 200, at any length."""
+    return 0.1 ** sum(100 * done >= at * length for at in (50, 75, 90))
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings:
     dataset: Dataset = "cifar10"
@@ -87,8 +92,7 @@ class Settings:
         return f"{self.model}-{self.recipe}-{self.method}-seed{self.seed}-{digest(asdict(self))}"
 
     def rate_at(self, epoch: int) -> float:
-        """The thesis's steps, at epochs 100, 150 and 180 of 200, stretched to any length."""
-        return self.rate * 0.1 ** sum(100 * epoch >= at * self.epochs for at in (50, 75, 90))
+        return self.rate * stepped(epoch, self.epochs)
 
     def strength_at(self, epoch: int) -> float:
         if self.final_strength is None:

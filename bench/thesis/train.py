@@ -32,7 +32,7 @@ class Trainer:
         self.forward: nn.Module = self.model
         if self.world > 1:
             self.forward = nn.parallel.DistributedDataParallel(self.model)
-        self.optimizer = optimizer_of(self.model, settings)
+        self.optimizer = optimizer_of(self.model, settings.recipe, settings.rate, settings.decay)
         self.scaler = torch.GradScaler(device.type, enabled=settings.precision == "float16")
         self.losses: list[float] = []
 

@@ -1,0 +1,1 @@
+"""Trains small tasks without the default penalty and with it."""

@@ -1,0 +1,3 @@
+from bench.defaults.command import main
+
+main()
