@@ -24,8 +24,7 @@ class Classifier(lightning.LightningModule):
         return F.cross_entropy(self.network(images), labels) + penalty
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        groups = self.regularizer.parameter_groups(self.parameters())
-        return torch.optim.AdamW(groups, lr=1e-3, weight_decay=0.05)
+        return torch.optim.AdamW(self.parameters(), lr=1e-3, weight_decay=0.05)
 
 
 def train(model: Classifier, accelerator: str = "auto") -> None:

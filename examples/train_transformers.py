@@ -10,7 +10,7 @@ import frame_kernels as fk
 
 
 class FrameTrainer(Trainer):
-    """Adds `regularizer()` once to each optimizer step, and spares its weights from decay."""
+    """Adds `regularizer()` once to each optimizer step, and spares bounded weights from decay."""
 
     def __init__(self, *, regularizer: fk.FrameRegularizer, **options: Any) -> None:
         super().__init__(**options)
@@ -29,11 +29,14 @@ class FrameTrainer(Trainer):
         return (loss, outputs) if return_outputs else loss
 
     def get_decay_parameter_names(self, model: Any) -> list[str]:
+        names: list[str] = super().get_decay_parameter_names(model)
+        if None in self.regularizer.bounds.values():  # only decay limits such a layer's size
+            return names
         groups = self.regularizer.parameter_groups(model.named_parameters())
         spared = {
             name for group in groups if "weight_decay" in group for name, _ in group["params"]
         }
-        return [name for name in super().get_decay_parameter_names(model) if name not in spared]
+        return [name for name in names if name not in spared]
 
 
 def small_gpt2() -> Any:

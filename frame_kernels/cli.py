@@ -65,7 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         nargs=2,
         default=tuple(DEFAULT_BOUNDS),
         metavar=("A", "B"),
-        help="for the penalty (default: %(default)s)",
+        help="for the penalty; A = 0 for an upper bound alone (default: %(default)s)",
     )
     add("--layers", nargs="+", default="*", metavar="PATTERN", help="cover only these layers")
     add("--exclude", nargs="+", default=(), metavar="PATTERN", help="leave these layers out")

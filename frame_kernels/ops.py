@@ -59,7 +59,8 @@ def _decode(
     pulls: list[float],
     *settings: Any,
 ) -> Job:
-    return Job(_terms(labels, *map(tuple, (geometries, bounds, follows, pulls))), *settings)
+    terms = _terms(labels, tuple(geometries), tuple(bounds), tuple(follows), tuple(pulls))
+    return Job(terms, *settings)
 
 
 @functools.lru_cache(maxsize=256)

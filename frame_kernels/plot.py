@@ -18,7 +18,9 @@ def plot_spectra(report: FrameReport) -> Figure:
         raise ValueError("the report has no exact spectra; give frame_report an example input.")
     finite = {i: layer for i, layer in enumerate(layers) if layer.finite}
     a, b = np.transpose([layer.bounds for layer in layers])
-    floor = max(min(*a, *(s.lower for s in exact.values())), NEGLIGIBLE * min(a)) / 2
+    # A = 0 has no place on the axis, so the layer's own size stands in for it.
+    lowest = min(x.bounds.lower or x.upper or x.bounds.upper for x in finite.values())
+    floor = max(min(lowest, *(s.lower for s in exact.values())), NEGLIGIBLE * lowest) / 2
     ceiling = 2 * max(*b, *(layer.upper for layer in finite.values()))
     # Zero has no place on a logarithmic axis, so whatever is below the floor is drawn at it.
     lower, upper = np.maximum([(x.lower, x.upper) for x in finite.values()], floor).T
@@ -32,6 +34,7 @@ def plot_spectra(report: FrameReport) -> Figure:
     axes = figure.subplots()
     axes.set(yscale="log", ylim=(floor, ceiling), xlim=(-0.5, len(layers) - 0.5))
     edges = np.arange(len(layers) + 1) - 0.5
+    a = np.maximum(a, floor)
     band = axes.stairs(b, edges, baseline=a, fill=True, zorder=1.5, label=bounds_label(report))
     band.set(facecolor=(_GREEN, 0.35), edgecolor=_GREEN, linewidth=1)
     axes.bar(list(finite), upper - lower, 0.7, lower, color=_GREY, label="Gershgorin interval")

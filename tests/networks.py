@@ -31,15 +31,14 @@ def layers_of(model):
     return [module for module in model.modules() if isinstance(module, (nn.Linear, nn.Conv2d))]
 
 
-def dense_penalties(model):
+def case_of(layer):
+    return oracle.Case(layer.weight.shape, getattr(layer, "stride", 1))
+
+
+def dense_penalties(model, bounds=(0.25, 0.5)):
     """Each layer's R, from the `weight` attribute as it stands."""
     return torch.stack(
-        [
-            oracle.penalty(
-                layer.weight.cpu(), oracle.Case(layer.weight.shape, getattr(layer, "stride", 1))
-            )
-            for layer in layers_of(model)
-        ]
+        [oracle.penalty(layer.weight.cpu(), case_of(layer), bounds) for layer in layers_of(model)]
     )
 
 

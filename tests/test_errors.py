@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
     "ignore:.*(quantiz|[Ss]parse|nested|zero-element|Lazy modules|torch.jit)"
 )
 
-BAD_BOUNDS = [(0, 1), (-1, 1), (2, 1), (1, math.inf), (math.nan, 1), (1, math.nan)]
+BAD_BOUNDS = [(0, 0), (-1, 1), (2, 1), (1, math.inf), (math.nan, 1), (1, math.nan)]
 BAD_WEIGHTS = {
     "integer": (lambda: torch.ones(3, 4, dtype=torch.int32), "has dtype torch.int32; use"),
     "boolean": (lambda: torch.ones(3, 4, dtype=torch.bool), "has dtype torch.bool; use"),
@@ -43,15 +43,15 @@ BAD_WEIGHTS = {
 
 @pytest.mark.parametrize("bounds", BAD_BOUNDS, ids=str)
 def test_bounds_out_of_range(bounds):
-    with pytest.raises(ValueError, match="bounds must be finite with 0 < A <= B"):
+    with pytest.raises(ValueError, match="bounds must be finite with 0 <= A <= B and B > 0"):
         fk.frame_penalty(torch.ones(2, 2), bounds)
-    with pytest.raises(ValueError, match="bounds must be finite with 0 < A <= B"):
+    with pytest.raises(ValueError, match="bounds must be finite with 0 <= A <= B and B > 0"):
         fk.FrameRegularizer(Network(), bounds)
     with pytest.raises(ValueError, match=r"bounds\['head'\] must be finite"):
         fk.FrameRegularizer(Network(), {"head": bounds})
 
 
-@pytest.mark.parametrize("bounds", [1, (1,), (1, 2, 3), "12", ("1", "2"), None], ids=repr)
+@pytest.mark.parametrize("bounds", [1, (1,), (1, 2, 3), "12", ("1", "2")], ids=repr)
 def test_bounds_that_are_no_pair(bounds):
     with pytest.raises(TypeError, match="bounds must be a pair"):
         fk.FrameRegularizer(Network(), bounds)

@@ -41,14 +41,14 @@ def test_selection(options, names):
     model = Network()
     regularizer = fk.FrameRegularizer(model, **options)
     assert regularizer.names == names
-    wanted = dense_penalties(model)[[NAMES.index(name) for name in names]]
+    wanted = dense_penalties(model, None)[[NAMES.index(name) for name in names]]
     assert error(regularizer.per_layer(), wanted) < 1e-5
 
 
 def test_bounds_per_layer():
     model = Network()
     regularizer = fk.FrameRegularizer(model, {"stem": (1, 1), nn.Conv2d: (0.1, 0.2)})
-    bounds = [(1, 1), (0.1, 0.2), (0.25, 0.5)]
+    bounds = [(1, 1), (0.1, 0.2), None]
     assert regularizer.bounds == dict(zip(NAMES, bounds, strict=True))
     for value, layer, own in zip(regularizer.per_layer(), layers_of(model), bounds, strict=True):
         case = Case(layer.weight.shape, getattr(layer, "stride", 1))
@@ -68,9 +68,9 @@ def test_repr():
     model.twin.weight = model.stem.weight
     regularizer = fk.FrameRegularizer(model, strength=2, layers=nn.Conv2d, exclude="body.1")
     assert repr(regularizer).splitlines() == [
-        "FrameRegularizer(strength=2.0, weighting='scaled', backend='auto')",
+        "FrameRegularizer(strength=2.0, weighting='log', backend='auto')",
         "  covers 1:",
-        "    stem    Conv2d, bounds (0.25, 0.5)",
+        "    stem    Conv2d, bounds follow its scale",
         "  passes over 4:",
         "    body.1  excluded",
         "    head    not selected",
@@ -98,7 +98,7 @@ def test_attention_projections(device, options):
     mix = model["mix"]
     separate = [mix.q_proj_weight, mix.k_proj_weight, mix.v_proj_weight]
     weights = [*(separate if options else mix.in_proj_weight.split(4)), mix.out_proj.weight]
-    wanted = torch.stack([oracle.penalty(w.cpu(), Case(w.shape)) for w in weights])
+    wanted = torch.stack([oracle.penalty(w.cpu(), Case(w.shape), None) for w in weights])
     regularizer = fk.FrameRegularizer(model)
     found = regularizer.per_layer()
     assert regularizer.names == ["mix.q_proj", "mix.k_proj", "mix.v_proj", "mix.out_proj"]
@@ -119,13 +119,13 @@ def test_gpt2(device):
         layer = model.get_submodule(name)
         basis = torch.eye(getattr(layer, "nx", 8), dtype=torch.float64, device=device)
         matrix = (layer(basis) - layer(0 * basis)).T.cpu()  # the map that the layer applies
-        assert error(value, oracle.penalty(matrix, Case(matrix.shape))) < 1e-12
+        assert error(value, oracle.penalty(matrix, Case(matrix.shape), None)) < 1e-12
 
 
 @pytest.mark.parametrize("name", ["test_efficientnet", "test_convnext", "test_vit"])
 def test_timm(device, name):
     model = pytest.importorskip("timm").create_model(name).double().to(device)
-    regularizer = fk.FrameRegularizer(model)
+    regularizer = fk.FrameRegularizer(model, (0.25, 0.5))
     assert [model.get_submodule(name) for name in regularizer.names] == layers_of(model)
     values = regularizer.per_layer()
     for layer, value in zip(layers_of(model), values, strict=True):
@@ -144,7 +144,7 @@ def test_pruning_after_the_regularizer_is_built_and_under_another_hook():
     layer.weight_v_orig.data.add_(0.1)
     direction = layer.weight_v_orig * layer.weight_v_mask
     weight = layer.weight_g * direction / direction.norm(dim=1, keepdim=True)
-    assert error(regularizer.per_layer()[0], oracle.penalty(weight, Case((3, 4)))) < 1e-5
+    assert error(regularizer.per_layer()[0], oracle.penalty(weight, Case((3, 4)), None)) < 1e-5
 
 
 def test_parametrization_keeps_its_state_and_draws_no_random_numbers():

@@ -27,14 +27,15 @@ def test_recipe(snippet):
 def test_lightning(device, monkeypatch, tmp_path):
     pytest.importorskip("lightning")
     monkeypatch.chdir(tmp_path)
-    example = runpy.run_path(EXAMPLES / "train_lightning.py", run_name="__main__")
+    example = runpy.run_path(str(EXAMPLES / "train_lightning.py"), run_name="__main__")
     plain = example["Classifier"]()
     plain.regularizer.strength = 0
     regularized = copy.deepcopy(plain)
     regularized.regularizer.strength = 1
     for model in (plain, regularized):
         torch.manual_seed(0)
-        example["train"](model, device)
+        for _ in range(2):
+            example["train"](model, device)
     assert (regularized.regularizer.per_layer() < 0.8 * plain.regularizer.per_layer()).all()
 
 
@@ -43,16 +44,16 @@ def test_lightning(device, monkeypatch, tmp_path):
 def test_trainer(device, loss_averages):
     pytest.importorskip("transformers")
     pytest.importorskip("accelerate")
-    example = runpy.run_path(EXAMPLES / "train_transformers.py", run_name="__main__")
+    example = runpy.run_path(str(EXAMPLES / "train_transformers.py"), run_name="__main__")
     start = example["small_gpt2"]().to(device)
     start.accepts_loss_kwargs = loss_averages
 
-    def after_one_step(strength, **arguments):
+    def after_one_step(strength, bounds=None, **arguments):
         model = copy.deepcopy(start)
         torch.manual_seed(0)
         example["train"](
             model,
-            fk.FrameRegularizer(model, strength=strength, exclude="lm_head"),
+            fk.FrameRegularizer(model, bounds, strength=strength, exclude="lm_head"),
             **{"max_steps": 1, "gradient_accumulation_steps": 3, "max_grad_norm": 0},
             **{"learning_rate": 1.0, "use_cpu": device == "cpu", **arguments},
         )
@@ -65,6 +66,8 @@ def test_trainer(device, loss_averages):
     term = fk.FrameRegularizer(start, strength=100, exclude="lm_head")()
     assert error(moved, gradients_of(start, term)) < 1e-5
 
-    free, decayed = (after_one_step(1, weight_decay=decay).transformer for decay in (0, 0.5))
-    assert torch.allclose(free.h[0].mlp.c_fc.weight, decayed.h[0].mlp.c_fc.weight, atol=1e-4)
-    assert not torch.allclose(free.wpe.weight, decayed.wpe.weight, atol=1e-4)
+    for bounds in [(0.25, 0.5), None]:
+        free, decayed = (after_one_step(1, bounds, weight_decay=d).transformer for d in (0, 0.5))
+        spared = torch.allclose(free.h[0].mlp.c_fc.weight, decayed.h[0].mlp.c_fc.weight, atol=1e-4)
+        assert spared == (bounds is not None)
+        assert not torch.allclose(free.wpe.weight, decayed.wpe.weight, atol=1e-4)

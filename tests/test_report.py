@@ -144,6 +144,16 @@ def test_the_plot_draws_the_reports_figures(model):
         fk.frame_report(model).plot()
 
 
+def test_an_upper_bound_alone(model):
+    report = fk.frame_report(model, EXAMPLE, bounds=(0, 1e6))
+    assert [row.penalty for row in report.layers] == [0] * len(report.layers)
+    floor = report.plot().axes[0].get_ylim()[0]
+    assert 0 < floor < min(row.spectrum.median for row in report.layers)
+    dead = nn.Linear(3, 3)
+    nn.init.zeros_(dead.weight)
+    assert fk.frame_report(dead, bounds=(0, 1)).layers[0].dead_rows == 3
+
+
 @pytest.mark.parametrize(
     ("is_terminal", "progress", "shown"),
     [("1", True, True), ("1", False, False), ("0", True, False)],

@@ -223,7 +223,7 @@ def test_a_run_is_never_continued_on_other_data_or_twice_at_once(data, tmp_path)
     [
         ("train", "--epochs 0", "epochs must be positive"),
         ("train", "--decay nan", "decay must be finite"),
-        ("train", "--method frame --bounds 2 1", "0 < A <= B"),
+        ("train", "--method frame --bounds 2 1", "0 <= A <= B"),
         ("train", "--strength 1", "'decay' has no strength"),
         ("train", "--method srip --weighting sum", "weighting is for method 'frame'"),
         ("train", "--train-size 41", "50 images cannot give"),

@@ -132,7 +132,10 @@ class Denoiser(OnImages):
         for _ in range(3):
             layers.append(nn.Conv2d(32, 32, 3, padding=1, bias=not self.normalised))
             layers += [nn.BatchNorm2d(32), nn.ReLU()] if self.normalised else [nn.ReLU()]
-        return nn.Sequential(*layers, nn.Conv2d(32, 3, 3, padding=1))
+        last = nn.Conv2d(32, 3, 3, padding=1)
+        if self.normalised:  # its inputs are ten times the noise, and a random start costs 2 dB
+            nn.init.zeros_(last.weight)
+        return nn.Sequential(*layers, last)
 
     def loss(self, model: nn.Module, images: Images, setup: Setup) -> Tensor:
         return self.merit(model, images, setup).mean()

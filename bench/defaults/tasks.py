@@ -18,7 +18,7 @@ TASKS: dict[str, Task] = {
     "distilgpt2-full": _language(rate=1e-4),
     "distilgpt2-lora": _language(rate=1e-3, rank=8),
     "denoiser-adam": _denoiser(recipe="adam", rate=1e-3, normalised=False),
-    "denoiser-sgd": _denoiser(recipe="sgd", rate=0.1, normalised=False),
+    "denoiser-sgd": _denoiser(recipe="sgd", rate=1.0, normalised=False),
     "denoiser-batchnorm-adam": _denoiser(recipe="adam", rate=1e-3, normalised=True),
     "denoiser-batchnorm-sgd": _denoiser(recipe="sgd", rate=0.1, normalised=True),
     "plain-adamw": _plain(recipe="adamw", rate=3e-3, decay=0.05),

@@ -53,7 +53,7 @@ class LanguageModel(Task):
         adapters = peft.LoraConfig(
             r=self.rank, lora_alpha=2 * self.rank, target_modules="all-linear", fan_in_fan_out=True
         )
-        adapted: nn.Module = peft.get_peft_model(model, adapters)  # type: ignore[arg-type]
+        adapted: nn.Module = peft.get_peft_model(model, adapters)
         return adapted
 
     def losses(self, model: nn.Module, setup: Setup) -> Iterator[Tensor]:
@@ -75,4 +75,6 @@ def _losses(model: nn.Module, passages: Tensor, setup: Setup) -> Tensor:
     passages = passages.to(setup.device)
     with setup.autocast():
         logits = model(passages[:, :-1], use_cache=False).logits
-    return F.cross_entropy(logits.flatten(0, 1).float(), passages[:, 1:].flatten(), reduction="none")
+    return F.cross_entropy(
+        logits.flatten(0, 1).float(), passages[:, 1:].flatten(), reduction="none"
+    )

@@ -24,7 +24,7 @@ from bench.thesis.train import processes, train
 _TRAINING = ("train", "tune", "sweep")
 
 
-def _device(name: str | None) -> torch.device:
+def chosen_device(name: str | None) -> torch.device:
     if name == "cpu" or not (name or torch.cuda.is_available()):
         return torch.device("cpu")
     if not torch.cuda.is_available():
@@ -73,11 +73,13 @@ def _measure(arguments: Namespace) -> None:
     runs = [Run(folder) for folder in arguments.folders]
     if arguments.command == "shift":
         domains = read_domains(arguments.corrupted, arguments.cinic, runs)
-        shift(runs, arguments.data, domains, not arguments.no_match, _device(arguments.device))
+        shift(
+            runs, arguments.data, domains, not arguments.no_match, chosen_device(arguments.device)
+        )
     elif arguments.command == "simba":
         options = (arguments.images, arguments.iterations, arguments.step)
         for run in runs:
-            simba(run, arguments.data, *options, _device(arguments.device))
+            simba(run, arguments.data, *options, chosen_device(arguments.device))
     else:
         for run in runs:
             certify(run)
@@ -85,7 +87,7 @@ def _measure(arguments: Namespace) -> None:
 
 def _dispatch(arguments: Namespace) -> None:
     if arguments.command in _TRAINING:
-        device = _device(arguments.device)
+        device = chosen_device(arguments.device)
         with _process_group(device):
             _train(arguments, device)
     elif dist.is_torchelastic_launched():

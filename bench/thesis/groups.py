@@ -58,9 +58,9 @@ def label_of(s: Settings) -> str:
     return ", ".join(words + [word for word, shown in unusual.items() if shown])
 
 
-def spread(values: Iterable[float | None]) -> str:
+def spread(values: Iterable[float | None], digits: int = 2) -> str:
     """The mean ± the sample standard deviation."""
     known = [value for value in values if value is not None]
     if len(known) < 2:
-        return f"{known[0]:.2f}" if known else ""
-    return f"{fmean(known):.2f} ± {stdev(known):.2f}"
+        return f"{known[0]:.{digits}f}" if known else ""
+    return f"{fmean(known):.{digits}f} ± {stdev(known):.{digits}f}"

@@ -38,7 +38,9 @@ def regularizer_of(model: nn.Module, settings: Settings, strength: float) -> Reg
     return regularizer
 
 
-def optimizer_of(model: nn.Module, recipe: Recipe, rate: float, decay: float) -> torch.optim.Optimizer:
+def optimizer_of(
+    model: nn.Module, recipe: Recipe, rate: float, decay: float
+) -> torch.optim.Optimizer:
     if recipe == "sgd":
         return torch.optim.SGD(model.parameters(), rate, momentum=0.9, weight_decay=decay)
     adam = torch.optim.Adam if recipe == "adam" else torch.optim.AdamW

@@ -1,6 +1,5 @@
 """Turns runs into one JSON file, one page of tables, and plots."""
 
-import json
 from pathlib import Path
 
 from bench.thesis import store
@@ -28,8 +27,7 @@ def report(source: Path, out: Path) -> str:
     if out.exists():
         raise ValueError(f"{out} exists already; choose another folder.")
     out.mkdir(parents=True)
-    lines = ",\n".join(json.dumps(record, separators=(",", ":")) for record in records)
-    (out / "results.json").write_text(f'{{"runs":[\n{lines}\n]}}\n')
+    store.write_results(out / "results.json", records)
     parts = ["Percent; mean ± standard deviation over seeds."]
     for number, (setup, runs) in enumerate(grouped(records, setup_of).items(), 1):
         parts += [f"## {setup}", *tables(runs)]

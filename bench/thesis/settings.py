@@ -6,6 +6,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from frame_kernels.validation import checked_bounds
+
 Dataset = Literal["cifar10", "cifar100", "svhn", "folder"]
 Method = Literal["decay", "energy", "orthogonal", "srip", "orthoconv", "frame"]
 Recipe = Literal["adam", "sgd", "adamw"]
@@ -64,8 +66,7 @@ class Settings:
         for name in ("validation_size", "decay", "strength", "seed"):
             if not 0 <= (value := getattr(self, name)) < math.inf:
                 raise ValueError(f"{name} must be finite and not negative, not {value}.")
-        if not 0 < self.bounds[0] <= self.bounds[1] < math.inf:
-            raise ValueError(f"bounds must have 0 < A <= B, not {self.bounds}.")
+        checked_bounds(self.bounds)
         if self.method == "decay" and self.strength:
             raise ValueError("method 'decay' has no strength; set its decay instead.")
         if self.method != "frame" and self.weighting != "scaled":

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -25,6 +25,13 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
 def write_json(path: Path, record: Record) -> None:
     with _replacing(path) as file:
         file.write(json.dumps(record, indent=1, allow_nan=False).encode())
+
+
+def write_results(path: Path, records: Iterable[Record]) -> None:
+    """One run on each line."""
+    lines = ",\n".join(json.dumps(record, separators=(",", ":")) for record in records)
+    with _replacing(path) as file:
+        file.write(f'{{"runs":[\n{lines}\n]}}\n'.encode())
 
 
 def read_json(path: Path) -> Record:
