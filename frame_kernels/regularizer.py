@@ -18,6 +18,12 @@ from frame_kernels.validation import checked_backend, checked_bounds
 GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
 Weighting = Literal["log", "scaled", "sum"]
 
+NORMALISED_PULL = 5.0
+"""Times the strength, on a layer with no given bounds that a batch normalisation follows.
+
+At 1 a small ResNet's radius over diagonal fell by a quarter; docs/defaults.md has the runs.
+"""
+
 
 class FrameRegularizer(Regularizer):
     """``loss = criterion(model(x), y) + regularizer()``.
@@ -100,7 +106,7 @@ class FrameRegularizer(Regularizer):
     def _describe(self, index: int) -> str:
         term = self._job.terms[index]
         treatment = "follow its scale" if term.follows else tuple(term.bounds)
-        pull = "" if term.pull == 1 else f", {term.pull:g} x strength"
+        pull = "" if term.pull == 1 else f", before a batch norm: {term.pull:g} x strength"
         return f"{super()._describe(index)}, bounds {treatment}{pull}"
 
 
@@ -113,7 +119,7 @@ def _terms(
         term = Term(site.label, site.geometry, given.get(index) or DEFAULT_BOUNDS)
         if may_follow and given.get(index) is None:
             free_gain = index not in given and site.module in normalised
-            term = term._replace(follows=not free_gain)
+            term = term._replace(pull=NORMALISED_PULL) if free_gain else term._replace(follows=True)
         terms.append(term)
     return tuple(terms)
 

@@ -80,11 +80,15 @@ def sharding_pair(pair):
 
 
 class Objective(Network):
-    """Has a layer that forward does not use, and can add the penalty itself."""
+    """Has a layer that forward does not use, and can add the penalty itself.
+
+    That layer has absolute bounds and a pull, and the others' bounds follow them.
+    """
 
     def __init__(self, device):
         super().__init__()
         self.unused = nn.Linear(5, 7, bias=False)
+        self.norm = nn.BatchNorm1d(7, affine=False, track_running_stats=False)
         self.double().to(device)
 
     def forward(self, x, term=None):

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from bench import resnets
 from bench.defaults.task import Setup, Split, Task
 from bench.thesis.batches import batches
-from bench.thesis.data import CIFAR10_CLASSES, Images, read, split_off
+from bench.thesis.data import CIFAR10_CLASSES, Data, Images, read, split_off
 from bench.thesis.settings import stepped
 
 _CLASSES = len(CIFAR10_CLASSES)
@@ -39,21 +39,22 @@ class OnImages(Task):
         return (pixels.permute(0, 3, 1, 2).float() - 128) / 64
 
     def losses(self, model: nn.Module, setup: Setup) -> Iterator[Tensor]:
-        images = self._images(setup, "train").to(setup.device)
+        images = self._data(setup).train.to(setup.device)
         while True:
             for batch in batches(images, self.batch, flips=True, rank=0, world=1):
                 yield self.loss(model, batch, setup)
 
     def score(self, model: nn.Module, setup: Setup, split: Split) -> float:
-        images = self._images(setup, split).shuffled().take(slice(self.scored)).to(setup.device)
+        images: Images = getattr(self._data(setup), split)
+        images = images.shuffled().take(slice(self.scored)).to(setup.device)
         starts = range(0, images.size, _SCORED_AT_ONCE)
         parts = [images.take(slice(start, start + _SCORED_AT_ONCE)) for start in starts]
         return torch.cat([self.merit(model, part, setup) for part in parts]).double().mean().item()
 
     def fingerprint(self, setup: Setup) -> str:
-        return read("folder", setup.data).fingerprint
+        return self._data(setup).fingerprint
 
-    def _images(self, setup: Setup, split: str) -> Images:
+    def _data(self, setup: Setup) -> Data:
         data = read("folder", setup.data)
         needed = self.train_size + self.validation_size
         if len(data.classes) != _CLASSES or data.train.size < needed:
@@ -61,8 +62,7 @@ class OnImages(Task):
                 f"{setup.data} has {data.train.size} training images of {len(data.classes)} "
                 f"classes, and the tasks need {needed} of {_CLASSES}; pass CIFAR-10 as --data."
             )
-        images: Images = getattr(split_off(data, self.train_size, self.validation_size), split)
-        return images
+        return split_off(data, self.train_size, self.validation_size)
 
     def _logits(self, model: nn.Module, images: Images, setup: Setup) -> Tensor:
         with setup.autocast():
@@ -103,9 +103,11 @@ class PlainClassifier(OnImages):
 
 @dataclass(frozen=True, kw_only=True)
 class PretrainedResNet(OnImages):
-    """With a new head, on images enlarged to 64x64."""
+    """With a new head, on enlarged images."""
 
     measure = "accuracy, %"
+
+    side: int = 128
 
     def model(self) -> nn.Module:
         return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=_CLASSES)
@@ -115,7 +117,7 @@ class PretrainedResNet(OnImages):
         x = (x - x.new_tensor(timm.data.IMAGENET_DEFAULT_MEAN)) / x.new_tensor(
             timm.data.IMAGENET_DEFAULT_STD
         )
-        return F.interpolate(x.permute(0, 3, 1, 2), scale_factor=2, mode="bilinear")
+        return F.interpolate(x.permute(0, 3, 1, 2), self.side, mode="bilinear")
 
 
 @dataclass(frozen=True, kw_only=True)

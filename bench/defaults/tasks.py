@@ -6,7 +6,7 @@ from bench.defaults.images import Denoiser, PlainClassifier, PretrainedResNet, S
 from bench.defaults.task import Task
 from bench.defaults.text import LanguageModel
 
-_pretrained = partial(PretrainedResNet, steps=128, batch=64, scored=2500)
+_pretrained = partial(PretrainedResNet, steps=128, batch=32, scored=2000)
 _language = partial(LanguageModel, recipe="adamw", decay=0.01, steps=48, batch=4)
 _denoiser = partial(Denoiser, steps=1000, batch=16, scored=1000)
 _plain = partial(PlainClassifier, steps=1536, batch=64)
