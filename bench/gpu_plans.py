@@ -11,28 +11,39 @@ from bench.models import MODELS
 from bench.tables import markdown, milliseconds
 from frame_kernels import backends, parts
 from frame_kernels.backends import cuda, gpu, triton_launch
+from frame_kernels.backends.items import ItemKind, ItemRecord, UnitRecord
+from frame_kernels.backends.layer_work import is_narrow, multiplications
 from frame_kernels.backends.schedule import make_schedule
-from frame_kernels.plan import Launch, Plan, make_plan
+from frame_kernels.plan import Launch, Plan, make_plan, round_up
 
 
 def counts(name: str) -> dict[str, object]:
     regularizer = fk.FrameRegularizer(MODELS[name]())
     weights = regularizer._weights()
     plan = make_plan(regularizer._job, weights, [True] * len(weights))
-    large, small = (
-        make_schedule(plan, tiles, torch.float16, gradient=True)
-        for tiles in (triton_launch.LARGE, triton_launch.SMALL)
-    )
+    schedule = make_schedule(plan, triton_launch.LARGE, torch.float16, gradient=True)
+    items = [item for batch in schedule.batches for item in schedule.items(batch)]
+    done = sum(_multiplications(item, schedule.unit_of(item)) for item in items)
+    banks = [layer.bank for layer in plan.layers if not is_narrow(layer.bank)]
+    useful = sum(map(multiplications, banks))
     return {
         "Model": name,
-        "Launches": len(large.batches),
-        "Items": f"{sum(batch.item_count for batch in large.batches):,}",
-        "Tile GFLOP": f"{2 * large.multiplications / 1e9:,.1f}",
-        "Padding, 128 tiles": f"{1 - large.useful_multiplications / large.multiplications:.0%}",
-        "Padding, 64 tiles": f"{1 - small.useful_multiplications / small.multiplications:.0%}",
+        "Items": f"{len(items):,}",
+        "Tile GFLOP": f"{2 * done / 1e9:,.1f}",
+        "Padding": f"{1 - useful / done:.0%}",
         "Weights, MB": f"{sum(weight.nbytes for weight in weights) / 1e6:.0f}",
-        "Workspace, MB": f"{large.workspace / 1e6:,.0f}",
+        "Workspace, MB": f"{schedule.workspace / 1e6:,.0f}",
     }
+
+
+def _multiplications(item: ItemRecord, unit: UnitRecord) -> int:
+    depth = triton_launch.LARGE.depth
+    if item.kind in (ItemKind.GRAM, ItemKind.GRAM_PART):
+        columns = min(unit.span, unit.columns - item.part * unit.span)
+        return item.size**2 * item.count * round_up(columns, depth)
+    if item.kind == ItemKind.GRADIENT:
+        return item.size**2 * unit.taps * round_up(unit.rows, depth)
+    return 0
 
 
 def host_time(name: str) -> dict[str, object]:

@@ -26,6 +26,7 @@ class Program:
         self.job = job
         self.plan = make_plan(job, weights, wanted)
         self.backend, self.launch = backends.prepare(job.backend, self.plan)
+        self._scale = backends.scaler(self.backend)
         self.saves_gradient = saves_gradient(job, self.plan)
 
     def forward(self, weights: Sequence[Tensor], strength: float) -> tuple[Tensor, Tensor | None]:
@@ -61,7 +62,9 @@ class Program:
         elif self.job.output == "layers":
             factors = upstream.index_select(0, self._block_layers)[:, None]
             torch.mul(flat.view(-1, GRADIENT_BLOCK), factors, out=out.view(-1, GRADIENT_BLOCK))
-        elif not (out is flat and upstream.is_cpu and upstream.item() == 1):
+        elif out is flat:
+            self._scale(flat, upstream)
+        else:
             torch.mul(flat, upstream, out=out)
         return out
 

@@ -44,6 +44,11 @@ class Layer(NamedTuple):
     gradient_start: int  # in the flat gradient; -1 if none is wanted
     row_start: int  # in the row sums
 
+    @property
+    def last_offset(self) -> int:
+        """Of the weight's last entry from its first."""
+        return sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+
     def gradient_in(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.gradient_strides, self.gradient_start)
 

@@ -12,11 +12,12 @@ STRENGTH = 0.5
 
 
 class Mixed:
-    def __init__(self, tile, dtype=torch.float32, device="cpu"):
+    def __init__(self, tile, dtype=torch.float32, device="cpu", wide=False):
         self.cases = [
             Case((tile + 3, tile + 5)),
             Case((6, 3, 3), stride=2, groups=2),
             Case((35, 1, 2, 2), groups=35),
+            *[Case((3, 20000))] * wide,  # its columns are split into parts
         ]
         self.weights = [case.integers(dtype=dtype).to(device) for case in self.cases]
         terms = tuple(

@@ -10,9 +10,18 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels import backends
-from frame_kernels.backends import cpu, cuda, gpu, native, schedule, triton_launch
-from frame_kernels.backends.schedule import ItemRecord, Phase, UnitRecord
+from frame_kernels import backends, parts
+from frame_kernels.backends import (
+    cpu,
+    cuda,
+    gpu,
+    layer_work,
+    native,
+    ordering,
+    schedule,
+    triton_launch,
+)
+from frame_kernels.backends.items import LAYERS_DONE, ItemKind, ItemRecord, UnitRecord
 from frame_kernels.backends.self_check import self_check
 from tests.mixed import STRENGTH, Mixed
 from tests.oracle import Case, error, expected, value_and_gradient
@@ -125,7 +134,7 @@ def test_layers_past_the_budget_share_one_workspace(target, monkeypatch):
     whole = schedule.make_schedule(mixed.plan, triton_launch.SMALL, torch.float16, True)
     monkeypatch.setattr(schedule, "MEMORY_BUDGET", 1)
     split = schedule.make_schedule(mixed.plan, triton_launch.SMALL, torch.float16, True)
-    assert (len(whole.batches), len(split.batches)) == (1, 4)
+    assert (len(whole.batches), len(split.batches)) == (1, 3)
     assert split.workspace < whole.workspace
     buffers = mixed.plan.buffers(gradient=True)
     backends._module(target.backend).prepare(mixed.plan)(mixed.weights, buffers, STRENGTH)
@@ -163,18 +172,63 @@ def test_a_large_gradient_is_reused_only_once_it_is_released():
     assert gradient(1.0).data_ptr() == address
 
 
-def test_every_item_waits_only_for_earlier_ones():
-    plan = schedule.make_schedule(Mixed(200).plan, triton_launch.SMALL, torch.float16, True)
+@pytest.mark.parametrize("blocks", [1, 7, ordering.BLOCKS])
+def test_every_item_waits_for_all_earlier_stages_and_no_later_item(blocks, monkeypatch):
+    monkeypatch.setattr(ordering, "BLOCKS", blocks)
+    plan = schedule.make_schedule(
+        Mixed(200, wide=True).plan, triton_launch.LARGE, torch.float16, True
+    )
     (batch,) = plan.batches
-    words = plan.table[batch.items_at :][: batch.item_count * len(ItemRecord._fields)]
-    items = [ItemRecord(*record) for record in words.reshape(batch.item_count, -1)]
-    counters = [0] * plan.counters
+    items, counters = plan.items(batch), [0] * plan.counters
     for item in items:
-        assert counters[item.counter] >= item.after
-        counters[item.counter] += 1
-        counters[schedule.ROWS_DONE] += item.phase in (Phase.HINGE, Phase.NARROW)
-    assert {item.phase for item in items} == set(Phase)
+        assert counters[1 + item.layer] >= item.after
+        if item.kind != ItemKind.FINISH:
+            assert item.after == sum(x.layer == item.layer and x.kind < item.kind for x in items)
+        counters[1 + item.layer] += item.kind < ItemKind.GRADIENT
+        counters[LAYERS_DONE] += item.kind == ItemKind.HINGE
+    assert {item.kind for item in items} == set(ItemKind)
+    assert {item.size for item in items} == {0, 64, 128}
     assert counters[batch.ticket] == 0
+
+
+@pytest.mark.parametrize("shape", [(3, 600), (600, 3), (2, 40, 70)], ids=str)
+@pytest.mark.parametrize("early", [0.0, 2.0**-100, 2.0**-12], ids=str)
+def test_rows_whose_large_entries_come_late(target, shape, early):
+    """The GPU kernels take a row's scale from its first entries."""
+    case = Case(shape)
+    weight = case.integers()
+    longest = max(range(len(shape)), key=shape.__getitem__)
+    weight.narrow(longest, 0, shape[longest] - 5).mul_(early)
+    wanted = expected(weight, case)
+    value, gradient = value_and_gradient(
+        lambda w: fk.frame_penalty(w, backend=target.backend), weight.to(target.device)
+    )
+    assert error(value, wanted[0]) < 1e-5
+    if len(shape) == 2:  # far lags of the convolution have signs that float32 cannot tell
+        assert error(gradient, wanted[1]) < target.tolerance()
+
+
+@pytest.mark.parametrize(
+    "case",
+    [Case((3, 700)), Case((610, 70)), Case((3, 200, 3), stride=2), Case((4, 500, 2), groups=2)],
+    ids=str,
+)
+def test_columns_split_into_parts(target, case, monkeypatch):
+    if target.backend not in ("triton", "cuda"):
+        pytest.skip("only the GPU kernels have a schedule")
+    monkeypatch.setattr(parts, "_cache", {})
+    monkeypatch.setattr(layer_work.LayerWork, "_span", lambda *_: 256)
+    longest = max(range(2), key=case.shape.__getitem__)
+    growth = 2.0 ** (torch.arange(case.shape[longest]) // 130 % 3)  # so that scales differ
+    for dtype in (torch.float32, torch.float64):
+        weight = (case.integers(dtype=dtype).movedim(longest, -1) * growth).movedim(-1, longest)
+        wanted = expected(weight, case)
+        value, gradient = value_and_gradient(
+            lambda w: fk.frame_penalty(w, **case.options, backend=target.backend),
+            weight.to(target.device),
+        )
+        assert error(value, wanted[0]) < min(1e-5, target.tolerance(dtype))
+        assert error(gradient, wanted[1]) < target.tolerance(dtype)
 
 
 def test_tables_are_uploaded_only_when_weights_move():
@@ -183,7 +237,7 @@ def test_tables_are_uploaded_only_when_weights_move():
     moved = [weight.clone() for weight in mixed.weights]
     for weights in (mixed.weights, mixed.weights, moved):
         launch(weights, mixed.plan.buffers(True), 1.0)
-    assert calls[0].table is calls[1].table is calls[2].table
+    assert calls[0].words is calls[1].words is calls[2].words
     assert calls[0].addresses is calls[1].addresses
     assert calls[2].addresses.tolist() == [weight.data_ptr() for weight in moved]
     assert calls[0].counters is not calls[1].counters

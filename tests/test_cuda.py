@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from frame_kernels.backends import cuda, gpu
-from frame_kernels.backends.schedule import ItemRecord, Tiles
+from frame_kernels.backends.items import ItemRecord, Tiles
 from tests import emulator, sanitizers
 from tests.mixed import STRENGTH, Mixed
 
@@ -18,11 +18,7 @@ VARIANTS = [(operand, tiles) for operand, all_tiles in cuda.VARIANTS.items() for
 DEFAULT = VARIANTS[0]
 
 MISSING_BARRIER = ("cuda/product.cuh", "__syncthreads();  // this stage has arrived", "//")
-OUT_OF_RANGE_LOAD = (
-    "cuda/phases.cuh",
-    "column + j < columns &&",
-    "column + j <= columns &&",
-)
+OUT_OF_RANGE_LOAD = ("cuda/work.cuh", "column >= unit.columns", "column > unit.columns")
 
 
 def replay(folder, variant, sanitizer=None, plant=None, tamper=lambda arguments: None):
@@ -36,7 +32,7 @@ def replay(folder, variant, sanitizer=None, plant=None, tamper=lambda arguments:
     tamper(call)
     for tensor in (call.workspace, *buffers[:4]):
         tensor.untyped_storage().fill_(255)
-    memory = [call.table, call.addresses, call.workspace, call.counters, *buffers[:4]]
+    memory = [call.words, call.addresses, call.workspace, call.counters, *buffers[:4]]
     recording = folder / "launch.pickle"
     contents = [[t.numpy().tobytes() for t in tensors] for tensors in (mixed.weights, memory)]
     *settings, _, device, stream = cuda.kernel_arguments(call)[1:]
@@ -76,7 +72,7 @@ def test_an_out_of_range_load_is_caught(tmp_path):
 
 def test_a_wait_that_cannot_end_traps(tmp_path, monkeypatch):
     def tamper(call):
-        call.table[call.batch.items_at + ItemRecord._fields.index("after")] = 1 << 20
+        call.words[call.batch.items_at + ItemRecord._fields.index("after")] = 1 << 20
 
     monkeypatch.setenv("FK_IMPATIENT", "1")
     assert replay(tmp_path, VARIANTS[1], tamper=tamper) == ("emulator: trap\n", None)
@@ -84,7 +80,7 @@ def test_a_wait_that_cannot_end_traps(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({6: 1}, "CUDA failed to select the device"), ({5: Tiles(8, 8, 1, 2)}, "not built for")],
+    [({6: 1}, "CUDA failed to select the device"), ({5: Tiles(8, 8, 8, 1, 2)}, "not built for")],
 )
 def test_a_failed_launch_raises(emulated_module, change, message):
     def run(call):
@@ -105,6 +101,7 @@ def test_compiled_code(tmp_path, architecture):
     command = ["nvcc", "-std=c++17", "-O3", f"-arch={architecture}", "-cubin", source, "-o", cubin]
     subprocess.run([*command, "-Werror=all-warnings"], check=True)
     kernels = disassemble(cubin.read_bytes()).split("Function : ")[1:]
+    kernels = [sass for sass in kernels if "frame_kernel" in sass.splitlines()[0]]
     assert len(kernels) == len(VARIANTS)
     for sass in kernels:
         assert ("HMMA" in sass) == ("__half" in sass.splitlines()[0])

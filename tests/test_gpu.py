@@ -129,6 +129,7 @@ def test_one_kernel_each_way_and_no_host_sync(backend):
     assert len(forward) == 1, forward
     assert "frame_kernel" in forward[0]
     assert len(backward) == 1, backward
+    assert "scale_kernel" in backward[0]
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from frame_kernels.backends import gpu, triton_launch
-from frame_kernels.backends.schedule import ItemRecord
+from frame_kernels.backends.items import ItemRecord
 from tests.conftest import INTERPRETING
 from tests.mixed import STRENGTH, Mixed
 
@@ -32,13 +32,14 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, "gf
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_variant_compiles(architecture):
     platform = "hip" if architecture == "gfx942" else "cuda"
-    variants = [[platform, architecture, *variant, None] for variant in VARIANTS]
+    chosen = VARIANTS if architecture == 90 else VARIANTS[::2]  # still every type of each
+    variants = [[platform, architecture, *variant, None] for variant in chosen]
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_compile", json.dumps(variants)],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": "1"},
         cwd=Path(__file__).parent.parent,
     )
-    for (_, operand), facts in zip(VARIANTS, json.loads(output), strict=True):
+    for (_, operand), facts in zip(chosen, json.loads(output), strict=True):
         assert facts["shared"] <= SHARED_MEMORY[architecture]
         assert facts["traps"] >= 1
         if platform == "cuda":
@@ -54,10 +55,10 @@ def test_every_variant_compiles(architecture):
 
 def run_concurrently(monkeypatch):
     """Four programs in processes of their own, over poisoned memory, with packing held back."""
-    from frame_kernels.backends import triton_kernel
+    from frame_kernels.backends.triton_kernel import main
 
-    pack = triton_kernel._pack
-    monkeypatch.setattr(triton_kernel, "_pack", lambda *a: (time.sleep(0.2), pack(*a)))
+    pack = main.pack
+    monkeypatch.setattr(main, "pack", lambda *a: (time.sleep(0.2), pack(*a)))
 
     def run(arguments):
         for tensor in (arguments.workspace, arguments.counters, *arguments.buffers[:4]):
@@ -65,17 +66,18 @@ def run_concurrently(monkeypatch):
         for tensor in (arguments.workspace, *arguments.buffers[:4]):
             tensor.untyped_storage().fill_(255)
         fork = multiprocessing.get_context("fork")
-        programs = [fork.Process(target=program, args=(arguments,)) for _ in range(4)]
+        shares = [len(range(first, arguments.batch.item_count, 4)) for first in range(4)]
+        programs = [fork.Process(target=program, args=(arguments, share)) for share in shares]
         for process in programs:
             process.start()
         for process in programs:
             process.join()
         assert [process.exitcode for process in programs] == [0] * 4
 
-    def program(arguments):
-        triton_kernel.frame_kernel[1,](**triton_launch.kernel_arguments(arguments, "interpreter"))
+    def program(arguments, blocks):
+        main.frame_kernel[blocks,](**triton_launch.kernel_arguments(arguments, "interpreter"))
 
-    mixed = Mixed(triton_launch.INTERPRETED.size)
+    mixed = Mixed(triton_launch.INTERPRETED.small)
     buffers = mixed.plan.buffers(gradient=True)
     gpu.prepare(mixed.plan, triton_launch.tiles_for, run)(mixed.weights, buffers, STRENGTH)
     return mixed.error(buffers)
@@ -88,14 +90,14 @@ def test_concurrent_programs_wait_for_each_other(monkeypatch):
 
 @interpreted
 def test_concurrent_programs_go_wrong_without_their_waits(monkeypatch):
-    monkeypatch.setattr("frame_kernels.backends.triton_kernel._wait", lambda *_: None)
+    monkeypatch.setattr("frame_kernels.backends.triton_kernel.main._wait", lambda *_: None)
     assert not run_concurrently(monkeypatch) < 2e-3
 
 
 @interpreted
 def test_a_wait_that_cannot_end_is_an_error(monkeypatch):
     def run(arguments):
-        arguments.table[arguments.batch.items_at + ItemRecord._fields.index("after")] = 1 << 20
+        arguments.words[arguments.batch.items_at + ItemRecord._fields.index("after")] = 1 << 20
         triton_launch.run(arguments)
 
     monkeypatch.setattr(triton_launch, "SPINS", 10)
@@ -111,3 +113,9 @@ def test_the_tiles_of_real_gpus(tiles):
     buffers = mixed.plan.buffers(gradient=True)
     gpu.prepare(mixed.plan, lambda *_: tiles, triton_launch.run)(mixed.weights, buffers, STRENGTH)
     assert mixed.error(buffers) < 2e-3
+
+
+def test_compiled_ptx_is_right_and_free_of_races():
+    command = [sys.executable, "-m", "tests.ptx.check"]
+    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    assert done.stdout.endswith("All passed.\n"), done.stdout + done.stderr

@@ -19,8 +19,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from frame_kernels.backends import gpu, triton_launch
-from frame_kernels.backends.schedule import Tiles
-from frame_kernels.backends.triton_kernel import frame_kernel
+from frame_kernels.backends.items import Tiles
+from frame_kernels.backends.triton_kernel.main import frame_kernel
 from frame_kernels.geometry import Geometry
 from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
 from frame_kernels.plan import make_plan

@@ -1,42 +1,60 @@
-// The work queue of backends/schedule.py, which describes the phases, and one launch's arguments.
+// The records of backends/items.py, which describes the kinds of item, and one launch's arguments.
 #pragma once
 
 #include "../plan.h"
 
 namespace fk::gpu {
 
-enum Phase : Index { PACK, GRAM, NARROW, HINGE, WEIGH, GRADIENT, FINISH };
+enum Kind : int {
+  PACK,
+  RESCALE,
+  GRAM_PART,
+  GRAM_SUM,
+  GRAM,
+  RADIUS,
+  NARROW_SUMS,
+  HINGE,
+  WEIGH,
+  GRADIENT,
+  NARROW_GRADIENT,
+  FINISH
+};
+enum RowArray : int { SCALES, SLOPES, OWNS, GAINS, TERMS };
 
-constexpr int PACK_ROWS = 16, NARROW_GROUPS = 32, ROWS_DONE = 0;
+constexpr int PACK_LINES = 64, NARROW_GROUPS = 32, ALIGNMENT = 256, LAYERS_DONE = 0;
 
 struct Unit {
-  Index number, first_row, rows, padded, pitch, differentiate;
-  Index packed, signs, factors, partials, scales, slopes, owns, ranges;  // bytes into the workspace
+  int first_row, rows, group_rows, columns, column_phases, padded, pitch, span, parts;
+  int taps, taps_1, taps_2, centre, differentiate, positions_at;
+  int weight_start, weight_column, weight_phases_at;
+  int gradient_start, gradient_column, gradient_phases_at;
+  int packed, signs, factors, partials, part_rows, part_grams;
 };
 
 struct Item {
-  Index phase, layer, unit_at, counter, after, row, column, plane;
-  Index first_tap, shift, pairs, extent_1, extent_2;
+  int kind, layer, unit_at, after, size, row, column, count, lines_at, along_lines;
+  int part, lag, first_tap, shift, extent_1, extent_2;
 };
 
 enum Dtype : int { FLOAT16, BFLOAT16, FLOAT32, FLOAT64 };
 
 struct Arguments {
-  const Index* table;
+  const int* words;
   const Index* addresses;
   char* workspace;
   int* counters;
   Buffers<void> buffers;
-  int items_at, item_count, ticket, units_at, layer_count, row_count;
+  int items_at, item_count, ticket, row_count;
   double strength;
   Dtype weight;
 };
 
 struct Tiles {
-  int size, depth, warps, stages;
+  int size, small, depth, warps, stages;
 };
 
-// Queues the kernel on a stream of the given device. Throws if any CUDA call fails.
+// Both queue a kernel on a stream of the given device, and throw if any CUDA call fails.
 void launch(const Arguments& arguments, Dtype operand, Tiles tiles, int device, void* stream);
+void scale(void* flat, const void* factor, Index count, Dtype real, int device, void* stream);
 
 }  // namespace fk::gpu

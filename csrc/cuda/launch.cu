@@ -1,14 +1,18 @@
-// The persistent kernel, which takes items from the queue, and its launch.
+// The kernels' entry points, and their launches. A block takes one item from the queue and ends.
 #include <cuda_runtime.h>
 
 #include <algorithm>
 #include <cuda/atomic>
-#include <map>
 #include <mutex>
+#include <set>
 #include <stdexcept>
 #include <string>
 
-#include "phases.cuh"
+#include "gradient.cuh"
+#include "gram.cuh"
+#include "hinge.cuh"
+#include "narrow.cuh"
+#include "pack.cuh"
 
 #ifndef FK_SPINS
 #define FK_SPINS (1 << 27)  // each is a round trip to L2, so about a minute
@@ -20,69 +24,92 @@ namespace fk::gpu {
 
 using Counter = cuda::atomic_ref<int, cuda::thread_scope_device>;
 
-// The block's copy of the records, which the phases read too often to leave in global memory.
+// The block's copy of the records, which are read too often to leave in global memory.
 struct alignas(128) Current {
   Item item;
-  Layer layer;
   Unit unit;
   int index;
 };
 
 template <class Record>
-__device__ __forceinline__ void copy_record(Record& to, const Index* from) {
-  if (threadIdx.x >= sizeof(Record) / sizeof(Index)) return;
-  const Index word = from[threadIdx.x];
-  memcpy(reinterpret_cast<Index*>(&to) + threadIdx.x, &word, sizeof word);
+__device__ __forceinline__ void copy_record(Record& to, const int* from) {
+  if (threadIdx.x >= sizeof(Record) / sizeof(int)) return;
+  const int word = from[threadIdx.x];
+  memcpy(reinterpret_cast<int*>(&to) + threadIdx.x, &word, sizeof word);
+}
+
+template <class V>
+__device__ __forceinline__ void do_tile(const Work<V>& work) {
+  if (work.item.kind == GRAM || work.item.kind == GRAM_PART) gram(work);
+  else if (work.item.kind == WEIGH) weigh(work);
+  else gradient(work);
 }
 
 template <class V>
 __global__ void __launch_bounds__(V::THREADS, 2)
     frame_kernel(const __grid_constant__ Arguments arguments) {
   Current& current = *reinterpret_cast<Current*>(shared_memory);
-  while (true) {
-    if (threadIdx.x == 0)
-      current.index =
-          Counter(arguments.counters[arguments.ticket]).fetch_add(1, cuda::memory_order_relaxed);
-    __syncthreads();
-    if (current.index >= arguments.item_count) return;
-    const Item& item =
-        reinterpret_cast<const Item*>(arguments.table + arguments.items_at)[current.index];
-    copy_record(current.item, reinterpret_cast<const Index*>(&item));
-    copy_record(current.layer, arguments.table + item.layer * (sizeof(Layer) / sizeof(Index)));
-    copy_record(current.unit, arguments.table + item.unit_at);
-    if (threadIdx.x == 0) {
-      const Counter counter(arguments.counters[item.counter]);
-      const int after = item.after;
-      for (int spins = 0; counter.load(cuda::memory_order_relaxed) < after; ++spins) {
-        if (spins == FK_SPINS) __trap();  // a bug must end in an error, never in a hung GPU
-        __nanosleep(64);
-      }
-      (void)counter.load(cuda::memory_order_acquire);  // only now: each acquire empties L1
+  if (threadIdx.x == 0)  // blocks may start in any order
+    current.index =
+        Counter(arguments.counters[arguments.ticket]).fetch_add(1, cuda::memory_order_relaxed);
+  __syncthreads();
+  const Item& stored =
+      reinterpret_cast<const Item*>(arguments.words + arguments.items_at)[current.index];
+  copy_record(current.item, reinterpret_cast<const int*>(&stored));
+  copy_record(current.unit, arguments.words + stored.unit_at);
+  if (const int after = stored.after; threadIdx.x == 0 && after > 0) {
+    const Counter counter(arguments.counters[1 + stored.layer]);
+    for (int spins = 0; counter.load(cuda::memory_order_relaxed) < after; ++spins) {
+      if (spins == FK_SPINS) __trap();  // a bug must end in an error, never in a hung GPU
+      __nanosleep(64);
     }
-    __syncthreads();  // one thread acquired; the others' loads must come after it
+    (void)counter.load(cuda::memory_order_acquire);  // only now: each acquire empties L1
+  }
+  __syncthreads();  // one thread acquired; the others' loads must come after it
 
-    // The shift adds zero, but the compiler cannot tell. Otherwise it hoists every phase's index
-    // arithmetic out of this loop, and spills it.
-    const int thread = threadIdx.x + (unsigned(current.index) >> 31);
-    const Phases<V> phases{
-        arguments, current.item, current.layer, current.unit, shared_memory + sizeof(Current),
-        thread};
-    switch (current.item.phase) {
-      case PACK: phases.with_weight([&](auto* weight) { phases.pack(weight); }); break;
-      case GRAM: phases.gram(); break;
-      case NARROW: phases.with_weight([&](auto* weight) { phases.narrow(weight); }); break;
-      case HINGE: phases.hinge(); break;
-      case WEIGH: phases.weigh(); break;
-      case GRADIENT: phases.gradient(); break;
-      default: phases.finish();
-    }
+  const Item& item = current.item;
+  char* const shared = shared_memory + sizeof(Current);
+  const Work<V> work{arguments, item, current.unit, shared, int(threadIdx.x)};
+  const Work<typename V::Small> small{arguments, item, current.unit, shared, work.thread};
+  switch (item.kind) {
+    case PACK:
+      work.with_weight([&](auto* weight) {
+        item.along_lines ? pack<true>(work, weight) : pack<false>(work, weight);
+      });
+      break;
+    case RESCALE: rescale(work); break;
+    case GRAM_SUM: gram_sum(small); break;
+    case RADIUS: radius(work); break;
+    case NARROW_SUMS: work.with_weight([&](auto* weight) { narrow_sums(work, weight); }); break;
+    case HINGE: hinge(work); break;
+    case NARROW_GRADIENT: narrow_gradient(work); break;
+    case FINISH: finish(work); break;
+    default:
+      if (V::SMALL == V::TILE || item.size == V::TILE) do_tile(work);
+      else do_tile(small);
+  }
 
-    __syncthreads();  // one thread releases, so every warp's stores must come first
-    if (threadIdx.x == 0) {
-      Counter(arguments.counters[current.item.counter]).fetch_add(1, cuda::memory_order_release);
-      if (current.item.phase == HINGE || current.item.phase == NARROW)
-        Counter(arguments.counters[ROWS_DONE]).fetch_add(1, cuda::memory_order_release);
-    }
+  if (item.kind >= GRADIENT) return;
+  __syncthreads();  // one thread releases, so every warp's stores must come first
+  if (threadIdx.x == 0) {
+    Counter(arguments.counters[1 + item.layer]).fetch_add(1, cuda::memory_order_release);
+    if (item.kind == HINGE)
+      Counter(arguments.counters[LAYERS_DONE]).fetch_add(1, cuda::memory_order_release);
+  }
+}
+
+constexpr int SCALING_THREADS = 256, SCALING_BLOCKS = 1024;
+
+// Multiplies a flat gradient in place. A factor of 1, the usual one, costs no pass over it.
+template <class Real>
+__global__ void scale_kernel(Real* flat, const Real* factor, Index count) {
+  constexpr int RUN = 16 / sizeof(Real);
+  const Real by = *factor;
+  const Index first = (Index(blockIdx.x) * SCALING_THREADS + threadIdx.x) * RUN;
+  for (Index at = first; by != 1 && at < count; at += SCALING_BLOCKS * SCALING_THREADS * RUN) {
+    Run<Real, RUN> run = run_at<RUN>(flat + at);
+    for (Real& entry : run.entries) entry *= by;
+    run_at<RUN>(flat + at) = run;
   }
 }
 
@@ -94,38 +121,31 @@ void check(cudaError_t status, const char* doing) {
                              cudaGetErrorString(status));
 }
 
-template <class V>
-constexpr int SHARED_BYTES = sizeof(Current) + V::SHARED_BYTES;
-
-// Also allows the kernel its shared memory, which is needed once on each device.
-template <class V>
-int resident_blocks(int device) {
-  static std::mutex mutex;
-  static std::map<int, int> known;
-  const std::lock_guard lock(mutex);
-  if (const auto found = known.find(device); found != known.end()) return found->second;
-  int processors = 0, each = 0;
-  check(cudaFuncSetAttribute(frame_kernel<V>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             SHARED_BYTES<V>),
-        "reserve shared memory");
-  check(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, device),
-        "count multiprocessors");
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, frame_kernel<V>, V::THREADS,
-                                                      SHARED_BYTES<V>),
-        "compute occupancy");
-  return known[device] = processors * each;
+cudaLaunchConfig_t configure(int blocks, int threads, int shared_bytes, int device, void* stream) {
+  // This module has a runtime of its own, so it selects the device that torch has made current.
+  check(cudaSetDevice(device), "select the device");
+  cudaLaunchConfig_t config = {};
+  config.gridDim = dim3(blocks);
+  config.blockDim = dim3(threads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = static_cast<cudaStream_t>(stream);
+  return config;
 }
 
 template <class V>
 bool launch_if(Tiles tiles, const Arguments& arguments, int device, void* stream) {
-  if (tiles.size != V::TILE || tiles.depth != V::DEPTH || 32 * tiles.warps != V::THREADS ||
-      tiles.stages != V::STAGES)
+  if (tiles.size != V::TILE || tiles.small != V::SMALL || tiles.depth != V::DEPTH ||
+      32 * tiles.warps != V::THREADS || tiles.stages != V::STAGES)
     return false;
-  cudaLaunchConfig_t config = {};
-  config.gridDim = dim3(std::min(arguments.item_count, resident_blocks<V>(device)));
-  config.blockDim = dim3(V::THREADS);
-  config.dynamicSmemBytes = SHARED_BYTES<V>;
-  config.stream = static_cast<cudaStream_t>(stream);
+  constexpr int BYTES = sizeof(Current) + V::SHARED_BYTES;
+  const auto config = configure(arguments.item_count, V::THREADS, BYTES, device, stream);
+  static std::mutex mutex;
+  static std::set<int> allowed;  // the devices on which the kernel may have its shared memory
+  if (const std::lock_guard lock(mutex); !allowed.count(device)) {
+    check(cudaFuncSetAttribute(frame_kernel<V>, cudaFuncAttributeMaxDynamicSharedMemorySize, BYTES),
+          "reserve shared memory");
+    allowed.insert(device);
+  }
   check(cudaLaunchKernelEx(&config, frame_kernel<V>, arguments), "launch the frame kernel");
   return true;
 }
@@ -135,18 +155,29 @@ bool launch_one_of(Tiles tiles, const Arguments& arguments, int device, void* st
   return (launch_if<Variants>(tiles, arguments, device, stream) || ...);
 }
 
+template <class Real>
+void scale_as(void* flat, const void* factor, Index count, int device, void* stream) {
+  const int blocks = std::min<Index>(SCALING_BLOCKS, count / SCALING_THREADS / 2 + 1);
+  const auto config = configure(blocks, SCALING_THREADS, 0, device, stream);
+  check(cudaLaunchKernelEx(&config, scale_kernel<Real>, static_cast<Real*>(flat),
+                           static_cast<const Real*>(factor), count),
+        "launch the scaling kernel");
+}
+
 }  // namespace
 
 void launch(const Arguments& arguments, Dtype operand, Tiles tiles, int device, void* stream) {
-  // This module has a runtime of its own, so it selects the device that torch has made current.
-  check(cudaSetDevice(device), "select the device");
   const auto launcher =
-      operand == FLOAT64 ? launch_one_of<Variant<double, 64, 16, 4, 3>>
+      operand == FLOAT64 ? launch_one_of<Variant<double, 64, 64, 16, 4, 3>>
       : operand == FLOAT32
-          ? launch_one_of<Variant<float, 64, 32, 4, 3>>
-          : launch_one_of<Variant<__half, 128, 32, 8, 4>, Variant<__half, 64, 64, 4, 3>>;
+          ? launch_one_of<Variant<float, 64, 64, 32, 4, 3>>
+          : launch_one_of<Variant<__half, 128, 64, 32, 8, 4>, Variant<__half, 128, 64, 32, 4, 4>>;
   if (!launcher(tiles, arguments, device, stream))
     throw std::invalid_argument("the CUDA kernel was not built for these tiles");
+}
+
+void scale(void* flat, const void* factor, Index count, Dtype real, int device, void* stream) {
+  (real == FLOAT64 ? scale_as<double> : scale_as<float>)(flat, factor, count, device, stream);
 }
 
 }  // namespace fk::gpu

@@ -14,10 +14,10 @@ PYBIND11_MODULE(_cuda, module) {
   using fk::Index;
   module.def(
       "launch",
-      [](std::array<std::uintptr_t, 9> memory, std::array<int, 6> sizes, double strength,
-         int weight, int operand, std::array<int, 4> tiles, int device, std::uintptr_t stream) {
+      [](std::array<std::uintptr_t, 9> memory, std::array<int, 4> sizes, double strength,
+         int weight, int operand, std::array<int, 5> tiles, int device, std::uintptr_t stream) {
         const auto at = [&](int i) { return reinterpret_cast<void*>(memory[i]); };
-        const Arguments arguments{static_cast<const Index*>(at(0)),
+        const Arguments arguments{static_cast<const int*>(at(0)),
                                   static_cast<const Index*>(at(1)),
                                   static_cast<char*>(at(2)),
                                   static_cast<int*>(at(3)),
@@ -26,12 +26,18 @@ PYBIND11_MODULE(_cuda, module) {
                                   sizes[1],
                                   sizes[2],
                                   sizes[3],
-                                  sizes[4],
-                                  sizes[5],
                                   strength,
                                   Dtype(weight)};
-        launch(arguments, Dtype(operand), {tiles[0], tiles[1], tiles[2], tiles[3]}, device,
-               reinterpret_cast<void*>(stream));
+        launch(arguments, Dtype(operand), {tiles[0], tiles[1], tiles[2], tiles[3], tiles[4]},
+               device, reinterpret_cast<void*>(stream));
+      },
+      py::call_guard<py::gil_scoped_release>());
+  module.def(
+      "scale",
+      [](std::uintptr_t flat, std::uintptr_t factor, Index count, int real, int device,
+         std::uintptr_t stream) {
+        scale(reinterpret_cast<void*>(flat), reinterpret_cast<void*>(factor), count, Dtype(real),
+              device, reinterpret_cast<void*>(stream));
       },
       py::call_guard<py::gil_scoped_release>());
 }

@@ -12,12 +12,14 @@
 
 namespace fk::gpu {
 
-template <class Operand_, int TILE_, int DEPTH_, int WARPS, int STAGES_>
+template <class Operand_, int TILE_, int SMALL_, int DEPTH_, int WARPS, int STAGES_>
 struct Variant {
   using Operand = Operand_;
+  using Small = Variant<Operand_, SMALL_, SMALL_, DEPTH_, WARPS, STAGES_>;
   using Real = std::conditional_t<std::is_same_v<Operand, double>, double, float>;
   static constexpr bool HALF = std::is_same_v<Operand, __half>;
-  static constexpr int TILE = TILE_, DEPTH = DEPTH_, THREADS = 32 * WARPS, STAGES = STAGES_;
+  static constexpr int TILE = TILE_, SMALL = SMALL_, DEPTH = DEPTH_;
+  static constexpr int THREADS = 32 * WARPS, STAGES = STAGES_;
   static constexpr int VECTOR = 16 / sizeof(Operand);  // operands in one copy
 
   // Rows in shared memory are padded by 16 bytes, which spreads a column over the banks and is
@@ -27,21 +29,33 @@ struct Variant {
   static_assert(DEPTH * BY_TILE <= SIDE && TILE % DEPTH == 0 && STAGES >= 2);
   static constexpr int PITCH = TILE + 16 / sizeof(Real);  // of the result
   static constexpr int STAGE_BYTES = 2 * STAGES * SIDE * sizeof(Operand);
-  static constexpr int RESULT_BYTES = (TILE * PITCH + 2 * TILE) * sizeof(Real);
+  static constexpr int RESULT_BYTES = (TILE * PITCH + 3 * TILE) * sizeof(Real);
   static constexpr int SHARED_BYTES = STAGE_BYTES > RESULT_BYTES ? STAGE_BYTES : RESULT_BYTES;
 };
 
+// One thread's part in copying a matrix to shared memory.
 template <class V, int ROWS, int COLUMNS>
-__device__ __forceinline__ void copy_async(int thread, typename V::Operand* to,
-                                           const typename V::Operand* from, Index pitch) {
-  constexpr int PER_ROW = COLUMNS / V::VECTOR, ROWS_AT_ONCE = V::THREADS / PER_ROW;
+struct Copies {
+  static constexpr int PER_ROW = COLUMNS / V::VECTOR, ROWS_AT_ONCE = V::THREADS / PER_ROW;
+  static constexpr int COUNT = ROWS / ROWS_AT_ONCE, PITCH = COLUMNS + V::VECTOR;
   static_assert(V::THREADS % PER_ROW == 0 && ROWS % ROWS_AT_ONCE == 0);
-  const int row = thread / PER_ROW, column = thread % PER_ROW * V::VECTOR;
+  int target, sources[COUNT];
+
+  template <class RowAt>
+  __device__ __forceinline__ Copies(int thread, RowAt row_at) {
+    const int row = thread / PER_ROW, column = thread % PER_ROW * V::VECTOR;
+    target = row * PITCH + column;
 #pragma unroll
-  for (int i = 0; i < ROWS; i += ROWS_AT_ONCE)
-    __pipeline_memcpy_async(to + (row + i) * (COLUMNS + V::VECTOR) + column,
-                            from + (row + i) * pitch + column, 16);
-}
+    for (int i = 0; i < COUNT; ++i) sources[i] = row_at(row + i * ROWS_AT_ONCE) + column;
+  }
+
+  __device__ __forceinline__ void start(typename V::Operand* to,
+                                        const typename V::Operand* from) const {
+#pragma unroll
+    for (int i = 0; i < COUNT; ++i)
+      __pipeline_memcpy_async(to + target + i * ROWS_AT_ONCE * PITCH, from + sources[i], 16);
+  }
+};
 
 // The left side is [TILE][DEPTH]. The right one is too if TRANSPOSED, else it is [DEPTH][TILE].
 template <class V, bool TRANSPOSED>
@@ -132,24 +146,26 @@ struct Operands {
   const Operand *left, *right;
 };
 
-// Sums `planes` products, each `chunks` steps deep; plane_at(p) says where the p-th pair starts.
+// Sums `planes` products, each `chunks` steps deep; plane_at(p) says where the p-th pair starts,
+// and left_row(i) where row i of the left one starts from there.
 // Leaves result[TILE][PITCH] at the start of shared memory, visible to every thread.
-template <class V, bool TRANSPOSED, class PlaneAt>
+template <class V, bool TRANSPOSED, class LeftRow, class PlaneAt>
 __device__ __forceinline__ typename V::Real* multiply(char* shared, int thread, int planes,
-                                                      int chunks, Index left_pitch,
-                                                      Index right_pitch, PlaneAt plane_at) {
+                                                      int chunks, LeftRow left_row, int right_pitch,
+                                                      PlaneAt plane_at) {
   using Operand = typename V::Operand;
   Operand* const stages = reinterpret_cast<Operand*>(shared);
+  const Copies<V, V::TILE, V::DEPTH> left(thread, left_row);
+  const Copies<V, TRANSPOSED ? V::TILE : V::DEPTH, TRANSPOSED ? V::DEPTH : V::TILE> right(
+      thread, [&](int row) { return row * right_pitch; });
   int plane = 0, chunk = 0;
   Operands<Operand> next = {};
   const auto fetch = [&](int stage) {
     if (plane < planes) {
       if (chunk == 0) next = plane_at(plane);
       Operand* to = stages + 2 * stage * V::SIDE;
-      copy_async<V, V::TILE, V::DEPTH>(thread, to, next.left, left_pitch);
-      if constexpr (TRANSPOSED)
-        copy_async<V, V::TILE, V::DEPTH>(thread, to + V::SIDE, next.right, right_pitch);
-      else copy_async<V, V::DEPTH, V::TILE>(thread, to + V::SIDE, next.right, right_pitch);
+      left.start(to, next.left);
+      right.start(to + V::SIDE, next.right);
       next.left += V::DEPTH;
       next.right += TRANSPOSED ? V::DEPTH : V::DEPTH * right_pitch;
       if (++chunk == chunks) chunk = 0, ++plane;

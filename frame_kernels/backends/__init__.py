@@ -1,15 +1,18 @@
 """Chooses a back end.
 
 Each is a module with ``check(device)``, which raises `Unavailable` if it cannot run there, and
-``prepare(plan) -> Launch``. None of them knows about stride, dilation or sides.
+``prepare(plan) -> Launch``. None of them knows about stride, dilation or sides. Those for GPUs also
+have ``scale(flat, factor)``, which multiplies a gradient in place unless the factor is 1.
 """
 
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
 from types import ModuleType
 
 import torch
+from torch import Tensor
 
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.self_check import self_check
@@ -37,6 +40,16 @@ def prepare(name: str, plan: Plan) -> tuple[str, Launch]:
             f"backend {name!r} cannot run on {plan.device}: {obstacle}. Use backend='auto'."
         )
     return name, _module(name).prepare(plan)
+
+
+def scaler(name: str) -> Callable[[Tensor, Tensor], object]:
+    """How back end `name` multiplies a flat gradient by a scalar tensor, in place."""
+    return _module(name).scale if name in _GPU else _scale
+
+
+def _scale(flat: Tensor, factor: Tensor) -> None:
+    if not (factor.is_cpu and factor.item() == 1):
+        flat.mul_(factor)
 
 
 def _candidates(device: torch.device) -> tuple[str, ...]:

@@ -3,16 +3,17 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from frame_kernels.backends import gpu, native
-from frame_kernels.backends.schedule import Tiles
+from frame_kernels.backends.items import Tiles
 from frame_kernels.backends.tables import buffer_addresses
 from frame_kernels.plan import Launch, Plan
 
 VARIANTS = {
-    torch.float16: [Tiles(128, 32, 8, 4), Tiles(64, 64, 4, 3)],
-    torch.float32: [Tiles(64, 32, 4, 3)],
-    torch.float64: [Tiles(64, 16, 4, 3)],
+    torch.float16: [Tiles(128, 64, 32, 8, 4), Tiles(128, 64, 32, 4, 4)],
+    torch.float32: [Tiles(64, 64, 32, 4, 3)],
+    torch.float64: [Tiles(64, 64, 16, 4, 3)],
 }
 """What ``launch.cu`` is built for, by operand; the first is the default."""
 
@@ -34,16 +35,23 @@ def run(arguments: gpu.Arguments) -> None:
     native.load("_cuda").launch(*kernel_arguments(arguments))
 
 
+def scale(flat: Tensor, factor: Tensor) -> None:
+    sizes = (len(flat), _DTYPES.index(flat.dtype), flat.device.index or 0)
+    with torch.cuda.device(flat.get_device()):
+        stream = gpu.current_stream(flat.device)
+        native.load("_cuda").scale(flat.data_ptr(), factor.data_ptr(), *sizes, stream)
+
+
 def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
     return VARIANTS[operand][0]
 
 
 def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:
     plan = arguments.plan
-    memory = (arguments.table, arguments.addresses, arguments.workspace, arguments.counters)
+    memory = (arguments.words, arguments.addresses, arguments.workspace, arguments.counters)
     return (
         [tensor.data_ptr() for tensor in memory] + buffer_addresses(arguments.buffers),
-        (*arguments.batch, arguments.schedule.units_at, len(plan.layers), plan.row_count),
+        (*arguments.batch, plan.row_count),
         arguments.strength,
         _DTYPES.index(plan.dtype),
         _DTYPES.index(arguments.operand),

@@ -1,19 +1,23 @@
 """What the two GPU back ends share: the choice of operands, the tables, and memory for a launch."""
 
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
+from frame_kernels.backends.items import Tiles
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.backends.schedule import Batch, Schedule, Tiles, make_schedule
+from frame_kernels.backends.schedule import Batch, Schedule, make_schedule
 from frame_kernels.backends.tables import Addresses
-from frame_kernels.plan import Buffers, Launch, Plan
+from frame_kernels.plan import Buffers, Launch, Layer, Plan
 
+OFFSET_LIMIT = 1 << 31
 _KEPT_UPLOADS = 32  # per plan
 
 
@@ -25,7 +29,7 @@ class Arguments(NamedTuple):
     batch: Batch
     tiles: Tiles
     operand: torch.dtype
-    table: Tensor
+    words: Tensor
     addresses: Tensor
     workspace: Tensor
     counters: Tensor
@@ -45,14 +49,23 @@ def operand_dtype(real: torch.dtype) -> torch.dtype:
     return torch.float16 if rounded and real == torch.float32 else real
 
 
+def current_stream(device: torch.device) -> int:
+    """Simulated kernels run on the CPU, which has none."""
+    return torch.cuda.current_stream(device.index).cuda_stream if device.type == "cuda" else 0
+
+
 def prepare(
     plan: Plan,
     tiles_for: Callable[[torch.device, torch.dtype], Tiles],
     run: Callable[[Arguments], object],
 ) -> Launch:
     device = plan.device
-    index = device.index if device.type == "cuda" else -1  # Triton's interpreter runs on the CPU
+    index = device.index if device.type == "cuda" else -1
     addresses, uploads = Addresses(plan), _Uploads(device)
+    # The kernels' offsets have 32 bits. Only a sparse view can pass that, and it is copied.
+    far = [i for i, layer in enumerate(plan.layers) if layer.last_offset >= OFFSET_LIMIT]
+    layers = [_compact(x) if i in far else x for i, x in enumerate(plan.layers)]
+    plan = dataclasses.replace(plan, layers=tuple(layers))
 
     @functools.cache
     def scheduled(operand: torch.dtype, gradient: bool) -> tuple[Tiles, Schedule]:
@@ -63,13 +76,16 @@ def prepare(
         operand, gradient = operand_dtype(plan.real), buffers.gradient is not None
         tiles, schedule = scheduled(operand, gradient)
         pointers = tuple(addresses.of(weights))
+        if far:
+            weights = [w.detach().clone() if i in far else w for i, w in enumerate(weights)]
+            pointers = tuple(weight.data_ptr() for weight in weights)
         with torch.cuda.device(index):
-            stream = torch.cuda.current_stream(index).cuda_stream if index >= 0 else 0
+            stream = current_stream(device)
             capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
             # Both come from torch's allocator at every call, so no two streams share them, and a
             # graph clears the counters at every replay.
             memory = (
-                uploads.get((operand, gradient), schedule.table, stream, capturing),
+                uploads.get((operand, gradient), schedule.words, stream, capturing),
                 uploads.get(pointers, pointers, stream, capturing),
                 torch.empty(schedule.workspace, dtype=torch.uint8, device=device),
                 torch.zeros(schedule.counters, dtype=torch.int32, device=device),
@@ -82,6 +98,11 @@ def prepare(
                 )
 
     return launch
+
+
+def _compact(layer: Layer) -> Layer:
+    """`layer`, for a clone of its weight."""
+    return layer._replace(strides=layer.gradient_strides)
 
 
 _captured: dict[int, Tensor] = {}
@@ -119,7 +140,7 @@ class _Uploads:
         return tensors[0]
 
     def _upload(self, values: ArrayLike) -> list[Tensor]:
-        host = torch.tensor(values, dtype=torch.int64, device="cpu")
+        host = torch.from_numpy(np.array(values))
         if self._device.type == "cuda":
             host = host.pin_memory()
         return [host.to(self._device, non_blocking=True), host]

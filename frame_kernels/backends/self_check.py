@@ -5,15 +5,16 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from frame_kernels.backends import pytorch
+from frame_kernels.backends import gpu, pytorch
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.geometry import Geometry
 from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
-from frame_kernels.plan import Buffers, Launch, Plan, make_plan
+from frame_kernels.plan import Buffers, Launch, Plan, make_plan, result_dtype
 
-# Shape, stride and groups: more than one tile; phases and bundled groups; a narrow item.
-_LAYERS = [((150, 140), (), 1), ((8, 3, 3, 2), (2, 1), 2), ((3, 1, 3), (1,), 3)]
-_TOLERANCE = 2e-3  # of float16 factors; the weights are small integers, so every sign is exact
+# Shape, stride and groups: a large tile; a small one, with phases and bundled groups; narrow items.
+_LAYERS = [((125, 120), (), 1), ((8, 3, 3, 2), (2, 1), 2), ((3, 1, 3), (1,), 3)]
+# By operand. The weights are small integers, so every sign is exact.
+_TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
 def self_check(prepare: Callable[[Plan], Launch], device: torch.device, dtype: torch.dtype) -> None:
@@ -29,7 +30,7 @@ def self_check(prepare: Callable[[Plan], Launch], device: torch.device, dtype: t
         raise Unavailable(f"its self-check failed with {type(error).__name__}: {error}") from error
     for name, ours, theirs in zip(Buffers._fields, actual, wanted, strict=False):
         distance = np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
-        if not distance <= _TOLERANCE:
+        if not distance <= _TOLERANCES[gpu.operand_dtype(result_dtype(dtype))]:
             raise Unavailable(f"in its self-check, {name} was off by {distance:.1e}")
 
 

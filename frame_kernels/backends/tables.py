@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
+from frame_kernels.geometry import Bank
 from frame_kernels.plan import Buffers, Layer, Plan
 
 
@@ -77,15 +78,20 @@ class Table:
         taps = three_axes(bank.taps)
         weight = bank.addressing(layer.strides)
         gradient = bank.addressing(layer.gradient_strides)
-        positions = np.ravel_multi_index(tuple(np.indices(taps)), [2 * t - 1 for t in taps])
         return LayerRecord(
             *(bank.groups, bank.rows, bank.columns, *taps, bank.row_phases, bank.column_phases),
             *(weight.group, weight.row, weight.column, self.add(weight.taps)),
             *(gradient.group, gradient.row, gradient.column, self.add(gradient.taps)),
-            *(layer.gradient_start, layer.row_start, self.add(positions)),
+            *(layer.gradient_start, layer.row_start, self.add(positions(bank))),
             *(layer.bounds.lower, layer.bounds.upper, layer.share, layer.pull),
             *(int(layer.ceiling), int(layer.follows)),
         )
+
+
+def positions(bank: Bank) -> NDArray[np.int64]:
+    """Each tap's place on the grid of lags."""
+    taps = three_axes(bank.taps)
+    return np.ravel(np.ravel_multi_index(tuple(np.indices(taps)), [2 * t - 1 for t in taps]))
 
 
 def three_axes(taps: Sequence[int]) -> tuple[int, int, int]:
@@ -115,8 +121,8 @@ def buffer_addresses(buffers: Buffers) -> list[int]:
 
 
 def _check_storage(layer: Layer, weight: Tensor) -> None:
-    last = sum((size - 1) * step for size, step in zip(layer.shape, layer.strides, strict=True))
-    if (weight.storage_offset() + last + 1) * weight.itemsize > weight.untyped_storage().nbytes():
+    end = weight.storage_offset() + layer.last_offset + 1
+    if end * weight.itemsize > weight.untyped_storage().nbytes():
         raise ValueError(
             f"the memory of {layer.label} has been freed, as sharding and offloading do; "
             "call the regularizer while the weight is in place."

@@ -2,23 +2,25 @@
 
 import functools
 import importlib.util
+from collections.abc import Hashable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from frame_kernels.backends import gpu
+from frame_kernels.backends.items import Tiles
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.backends.schedule import Tiles
-from frame_kernels.plan import Launch, Plan
+from frame_kernels.plan import GRADIENT_BLOCK, Launch, Plan
 
-LARGE = Tiles(size=128, depth=64, warps=8, stages=3)
-SMALL = Tiles(size=64, depth=64, warps=4, stages=3)
-FULL_PRECISION = Tiles(size=64, depth=16, warps=8, stages=2)
-INTERPRETED = Tiles(size=32, depth=16, warps=1, stages=1)
+LARGE = Tiles(size=128, small=64, depth=64, warps=4, stages=3)  # two blocks fit an H100's SM
+SMALL = Tiles(size=64, small=64, depth=64, warps=4, stages=3)
+FULL_PRECISION = Tiles(size=64, small=64, depth=16, warps=8, stages=2)
+INTERPRETED = Tiles(size=64, small=32, depth=16, warps=1, stages=1)
 
 SPINS = 1 << 25  # each is a round trip to L2, so tens of seconds
 _TRAPS = {"cuda": "trap; // $0", "hip": "s_trap 2 ; $0", "interpreter": ""}
-_BLOCKS_PER_PROCESSOR = 4  # those that do not fit start when the queue is empty, and exit
+_SCALING_BLOCKS = 8  # on each multiprocessor
 
 
 def check(device: torch.device) -> None:
@@ -49,17 +51,45 @@ def default_tiles(platform: str, architecture: int | str, operand: torch.dtype) 
 
 
 def run(arguments: gpu.Arguments) -> None:
-    from frame_kernels.backends.triton_kernel import frame_kernel
+    plan = arguments.plan
+    variant = ("frame_kernel", plan.device, plan.dtype, arguments.operand, arguments.tiles)
+    named = kernel_arguments(arguments, _target(plan.device)[0])
+    _start(variant, arguments.batch.item_count, named, arguments.stream)
 
-    platform, _, processors = _target(arguments.plan.device)
-    blocks = min(arguments.batch.item_count, processors * _BLOCKS_PER_PROCESSOR)
-    frame_kernel[blocks,](**kernel_arguments(arguments, platform))
+
+def scale(flat: Tensor, factor: Tensor) -> None:
+    device = flat.device
+    blocks = _target(device)[2] * _SCALING_BLOCKS
+    named = {"flat": flat, "factor": factor, "count": len(flat), "BLOCK": 16 * GRADIENT_BLOCK}
+    with torch.cuda.device(flat.get_device()):
+        _start(("scale_kernel", device, flat.dtype), blocks, named, gpu.current_stream(device))
+
+
+_compiled: dict[Hashable, tuple[Any, int]] = {}
+"""By variant, the compiled kernel and its number of arguments."""
+
+
+def _start(variant: tuple[Any, ...], blocks: int, named: dict[str, Any], stream: int) -> None:
+    """Launches the kernel named first in `variant`, whose rest must fix all that is compiled in.
+
+    Triton would work that out from the arguments at every call, which costs more than the launch.
+    """
+    compiled, count = _compiled.get(variant, (None, 0))
+    if compiled is None:  # always, in the interpreter
+        from frame_kernels.backends.triton_kernel import main
+
+        kernel = getattr(main, variant[0])
+        _compiled[variant] = kernel[blocks,](**named), len(kernel.arg_names)
+    else:
+        values = [v.data_ptr() if type(v) is Tensor else v for v in named.values()]
+        compiled[blocks, 1, 1](*values[:count], stream=stream)
 
 
 def kernel_arguments(arguments: gpu.Arguments, platform: str) -> dict[str, Any]:
+    """In the kernel's order, then the compiler's options."""
     plan, buffers, tiles = arguments.plan, arguments.buffers, arguments.tiles
     return {
-        "table": arguments.table,
+        "words": arguments.words,
         "addresses": arguments.addresses,
         "workspace": arguments.workspace,
         "counters": arguments.counters,
@@ -67,19 +97,17 @@ def kernel_arguments(arguments: gpu.Arguments, platform: str) -> dict[str, Any]:
         "penalties": buffers.penalties,
         "sums": buffers.sums,
         # An unused pointer in place of None, so that every use shares one compiled kernel.
-        "gradient": buffers.sums if buffers.gradient is None else buffers.gradient,
+        "flat": buffers.sums if buffers.gradient is None else buffers.gradient,
         "coefficients": buffers.sums if buffers.coefficients is None else buffers.coefficients,
         "items_at": arguments.batch.items_at,
-        "item_count": arguments.batch.item_count,
         "ticket": arguments.batch.ticket,
-        "units_at": arguments.schedule.units_at,
-        "layer_count": len(plan.layers),
         "row_count": plan.row_count,
         "has_coefficients": int(buffers.coefficients is not None),
         "strength": arguments.strength,
         "WEIGHT": _triton_dtype(plan.dtype),
         "OPERAND": _triton_dtype(arguments.operand),
         "TILE": tiles.size,
+        "SMALL": tiles.small,
         "DEPTH": tiles.depth,
         "SPINS": SPINS,
         "TRAP": _TRAPS[platform],

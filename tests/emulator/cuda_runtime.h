@@ -36,7 +36,7 @@ struct dim3 {
   dim3(unsigned x = 1) : x(x) {}
 };
 
-inline thread_local dim3 threadIdx;
+inline thread_local dim3 threadIdx, blockIdx;
 inline thread_local char (*emulated_shared)[];
 
 namespace emulator {
@@ -135,7 +135,7 @@ void store_matrix_sync(float* to, const Sums& sums, int pitch, int) {
 
 using cudaStream_t = void*;
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue };
-enum { cudaFuncAttributeMaxDynamicSharedMemorySize, cudaDevAttrMultiProcessorCount };
+enum { cudaFuncAttributeMaxDynamicSharedMemorySize };
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   std::size_t dynamicSmemBytes;
@@ -149,31 +149,34 @@ inline cudaError_t cudaSetDevice(int device) {
 inline cudaError_t cudaFuncSetAttribute(auto, int, int bytes) {
   return bytes <= 99 << 10 ? cudaSuccess : cudaErrorInvalidValue;  // the limit of sm_86 and sm_89
 }
-inline cudaError_t cudaDeviceGetAttribute(int* processors, int, int) {
-  return *processors = FK_EMULATED_BLOCKS, cudaSuccess;
-}
-inline cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, auto, int, int) {
-  return *blocks = 1, cudaSuccess;
-}
 
+// FK_EMULATED_BLOCKS blocks are resident at once. As one ends, its threads start another.
 inline cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, auto kernel,
-                                      const auto& arguments) {
-  std::vector<pthread_barrier_t> barriers(config->gridDim.x);
+                                      const auto&... arguments) {
+  std::vector<pthread_barrier_t> barriers(FK_EMULATED_BLOCKS);
   std::vector<void*> memories;
   std::vector<std::thread> threads;
-  for (auto& barrier : barriers) {
-    pthread_barrier_init(&barrier, nullptr, config->blockDim.x);
+  for (unsigned first = 0; first < std::min<unsigned>(FK_EMULATED_BLOCKS, config->gridDim.x);
+       ++first) {
+    pthread_barrier_init(&barriers[first], nullptr, config->blockDim.x);
     void* memory = operator new(config->dynamicSmemBytes, std::align_val_t(128));
-    memories.push_back(std::memset(memory, 0xff, config->dynamicSmemBytes));
+    memories.push_back(memory);
     for (unsigned thread = 0; thread < config->blockDim.x; ++thread)
-      threads.emplace_back([&, memory, thread, own = &barrier] {
-        threadIdx = thread, emulator::barrier = own;
+      threads.emplace_back([&, memory, thread, first] {
+        threadIdx = thread, emulator::barrier = &barriers[first];
         emulated_shared = static_cast<char (*)[]>(memory);
-        kernel(arguments);
+        for (blockIdx = first; blockIdx.x < config->gridDim.x; blockIdx.x += FK_EMULATED_BLOCKS) {
+          if (thread == 0) std::memset(memory, 0xff, config->dynamicSmemBytes);
+          __syncthreads();
+          kernel(arguments...);
+          __syncthreads();
+        }
       });
   }
   for (auto& thread : threads) thread.join();
-  for (auto& barrier : barriers) pthread_barrier_destroy(&barrier);
-  for (void* memory : memories) operator delete(memory, std::align_val_t(128));
+  for (unsigned first = 0; first < memories.size(); ++first) {
+    pthread_barrier_destroy(&barriers[first]);
+    operator delete(memories[first], std::align_val_t(128));
+  }
   return cudaSuccess;
 }

@@ -1,0 +1,69 @@
+// From row sums to the penalty and each row's factors, by the formula of plan.h.
+#pragma once
+
+#include "work.cuh"
+
+namespace fk::gpu {
+
+template <class V>
+__device__ void hinge(const Work<V>& work) {
+  using Real = typename V::Real;
+  constexpr Real PEAK = 1 << 14;  // float16 factors are scaled up to here, far from subnormals
+  const Arguments& arguments = work.arguments;
+  const Layer layer = work.layer();
+  const int first = layer.row_start + work.thread, end = layer.row_start + layer.all_rows();
+  const Real *scales = work.row_array(SCALES), *diagonals = work.diagonals();
+  const Real* given = static_cast<const Real*>(arguments.buffers.coefficients);
+
+  double diagonal_sum = 0;
+  for (int row = first; layer.follows && row < end; row += V::THREADS)
+    diagonal_sum += diagonals[row];
+  const Gauge<Real> gauge =
+      gauge_of(layer, work.reduce(Real(diagonal_sum / layer.all_rows()), Add{}));
+  const auto hinge_of = [&](int row) {
+    Hinge<Real> terms = fk::hinge(layer, gauge, diagonals[row], work.radii()[row]);
+    if (given) terms.by_diagonal = given[row], terms.by_radius = given[arguments.row_count + row];
+    return terms;
+  };
+
+  double penalties = 0, by_scales = 0;
+  Real top_scale = 0, top_product = 0;
+  for (int row = first; row < end; row += V::THREADS) {
+    const Hinge<Real> terms = hinge_of(row);
+    penalties += terms.penalty, by_scales += terms.by_scale;
+    top_scale = fmax(top_scale, scales[row]);
+    top_product = fmax(top_product, fabs(terms.by_radius) * scales[row]);
+  }
+  const Real penalty_sum = work.reduce(Real(penalties), Add{});
+  Term<Real> term =
+      term_of(layer, arguments.strength, penalty_sum, work.reduce(Real(by_scales), Add{}));
+  if (work.thread == 0) {
+    static_cast<Real*>(arguments.buffers.penalties)[work.item.layer] = term.penalty;
+    work.row_array(TERMS)[work.item.layer] = term.value;
+  }
+  if (!work.unit.differentiate) return;
+
+  if (given) term.factor = 1, term.shift = 0;
+  top_scale = work.reduce(top_scale, Larger{});
+  top_product = fabs(term.factor) * work.reduce(top_product, Larger{});
+  for (int row = first; row < end; row += V::THREADS) {
+    const auto [own, slope] = factors_of(term, hinge_of(row));
+    // The largest that a factor of the row can be becomes the peak.
+    const Real limit = fmax(fabs(own) * scales[row], fabs(slope) * top_scale + top_product);
+    work.row_array(GAINS)[row] = V::HALF ? 1 / fmax(limit / PEAK, Real(0x1p-120)) : 1;
+    work.row_array(OWNS)[row] = own;
+    work.row_array(SLOPES)[row] = slope;
+  }
+}
+
+template <class V>
+__device__ void finish(const Work<V>& work) {
+  using Real = typename V::Real;
+  Real terms = 0;
+  for (int layer = work.thread; layer < work.item.after; layer += V::THREADS)
+    terms += work.row_array(TERMS)[layer];
+  terms = work.reduce(terms, Add{});
+  if (work.thread == 0) *static_cast<Real*>(work.arguments.buffers.total) = terms;
+}
+
+}  // namespace fk::gpu

@@ -1,0 +1,81 @@
+// Groups of one row, one to a lane. Taps lie on the grid of lags, so that a lag is an offset.
+#pragma once
+
+#include "work.cuh"
+
+namespace fk::gpu {
+
+// The offset of this thread's group's entry, or -1 for padding.
+template <class V>
+__device__ int locate(const Work<V>& work, int column, int tap, int stride, int phases_at) {
+  const int* line = work.lines() + tap * 4 * NARROW_GROUPS + work.thread % NARROW_GROUPS;
+  const Addend term = work.template column_term<true>(column, stride, phases_at);
+  return line[NARROW_GROUPS] & term.bits ? line[0] + term.offset : -1;
+}
+
+template <class V, class Weight>
+__device__ void narrow_sums(const Work<V>& work, const Weight* weight) {
+  using Real = typename V::Real;
+  constexpr int N = NARROW_GROUPS, WARPS = V::THREADS / N;
+  const Unit& unit = work.unit;
+  const int row = work.thread % N, warp = work.thread / N;
+  const int taps = unit.taps, lags = 2 * unit.centre + 1, columns = unit.columns;
+  const int* positions = work.arguments.words + unit.positions_at;
+  Real* const bank = work.template array<Real>(unit.packed) + row;
+  Real* const signs = work.template array<Real>(unit.signs) + row;
+
+  for (int entry = warp; entry < columns * lags; entry += WARPS) bank[entry * N] = 0;
+  __syncthreads();
+  Real squares = 0, sizes = 0;
+  for (int entry = warp; entry < columns * taps; entry += WARPS) {
+    const int column = entry / taps, tap = entry % taps;
+    const int offset = locate(work, column, tap, unit.weight_column, unit.weight_phases_at);
+    const Real x = offset < 0 ? 0 : Real(weight[offset]);
+    bank[(column * lags + positions[tap]) * N] = x;
+    squares += x * x;
+  }
+  const Real diagonal = work.reduce(squares, row, N, WARPS, Add{});  // also publishes the bank
+
+  for (int lag = warp; lag <= lags / 2; lag += WARPS) {
+    Real z = 0;
+    for (int column = 0; lag > 0 && column < columns; ++column)
+#pragma unroll 4
+      for (int tap = 0; tap < taps; ++tap) {
+        const Real* left = bank + (column * lags + positions[tap]) * N;
+        z += left[0] * left[lag * N];
+      }
+    signs[lag * N] = sign(z);
+    sizes += fabs(z);
+  }
+  const Real radius = 2 * work.reduce(sizes, row, N, WARPS, Add{});
+  if (warp == 0 && row < unit.rows) {
+    const int at = unit.first_row + row;
+    work.diagonals()[at] = diagonal, work.radii()[at] = radius, work.row_array(SCALES)[at] = 1;
+  }
+}
+
+template <class V>
+__device__ void narrow_gradient(const Work<V>& work) {
+  using Real = typename V::Real;
+  constexpr int N = NARROW_GROUPS, WARPS = V::THREADS / N;
+  const Unit& unit = work.unit;
+  const int row = work.thread % N, taps = unit.taps, lags = 2 * unit.centre + 1;
+  const int* positions = work.arguments.words + unit.positions_at;
+  const Real* const bank = work.template array<Real>(unit.packed) + row;
+  const Real* const signs = work.template array<Real>(unit.signs) + row;
+  const Real own = work.of_row(OWNS, row), slope = work.of_row(SLOPES, row);
+  Real* const out = work.gradient();
+
+  for (int entry = work.thread / N; entry < unit.columns * taps; entry += WARPS) {
+    const int column = entry / taps, tap = entry % taps, position = positions[tap];
+    const Real* line = bank + column * lags * N;
+    Real result = 0;
+#pragma unroll 4
+    for (int other = 0; other < taps; ++other)
+      result += signs[abs(positions[other] - position) * N] * line[positions[other] * N];
+    const int offset = locate(work, column, tap, unit.gradient_column, unit.gradient_phases_at);
+    if (offset >= 0) out[offset] = 2 * slope * result + own * line[position * N];
+  }
+}
+
+}  // namespace fk::gpu

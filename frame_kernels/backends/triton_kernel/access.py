@@ -1,0 +1,127 @@
+"""How items reach their records, the workspace, and the entries of a weight or its gradient."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from frame_kernels.backends import items
+from frame_kernels.backends.items import ItemRecord, RowArray, UnitRecord
+
+SCALES, SLOPES, OWNS, GAINS = (tl.constexpr(int(array)) for array in RowArray)
+TERMS = tl.constexpr(len(RowArray))
+ALIGNMENT = tl.constexpr(items.ALIGNMENT)
+
+
+class Work(NamedTuple):
+    """An item, with the memory that it may need."""
+
+    item: ItemRecord
+    unit: UnitRecord
+    words: tl.tensor
+    workspace: tl.tensor
+    sums: tl.tensor
+    row_count: tl.tensor
+
+
+@triton.jit
+def fields(record: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """The compiler drops the loads of those that are not used."""
+    values = ()
+    for index in tl.static_range(COUNT):
+        values = values + (tl.load(record + index),)  # noqa: RUF005
+    return values
+
+
+@triton.jit
+def array(work: Work, place: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    start = (work.workspace + place.to(tl.int64) * ALIGNMENT).to(tl.pointer_type(DTYPE))
+    # A cast loses the alignment. Signs claim less than they have: Triton would give a thread 16 of
+    # them, and then 16 operands in related loads, in two requests for half a sector each.
+    return tl.multiple_of(start, 8 if tl.int8 == DTYPE else 16)
+
+
+@triton.jit
+def row_array(work: Work, ARRAY: tl.constexpr) -> tl.tensor:
+    return work.workspace.to(work.sums.dtype) + work.row_count.to(tl.int64) * ARRAY
+
+
+@triton.jit
+def of_rows(work: Work, ARRAY: tl.constexpr, row: tl.tensor) -> tl.tensor:
+    """An array's values for rows of the unit; zero in its padding."""
+    start = row_array(work, ARRAY) + work.unit.first_row
+    return tl.load(start + row, row < work.unit.rows, other=0.0)
+
+
+@triton.jit
+def sign(values: tl.tensor) -> tl.tensor:
+    return tl.where(values > 0, 1, tl.where(values < 0, -1, 0))
+
+
+@triton.jit
+def tile_sides(work: Work, TILE: tl.constexpr) -> tl.tuple:
+    """The rows of a tile of the Gram, and the other rows that are its columns."""
+    lanes = tl.arange(0, TILE)
+    return work.item.row // TILE * TILE + lanes, work.item.column // TILE * TILE + lanes
+
+
+@triton.jit
+def part_columns(work: Work) -> tl.tuple:
+    """Where the item's part of the padded columns starts and ends."""
+    first = work.item.part * work.unit.span
+    return first // 16 * 16, tl.minimum(first + work.unit.span, work.unit.pitch) // 16 * 16
+
+
+@triton.jit
+def column_terms(
+    work: Work, column: tl.tensor, addressing: tl.tuple, PHASED: tl.constexpr
+) -> tl.tuple:
+    """What columns add to an offset, and their bits: see `lines.Columns`."""
+    stride, phases_at, end = addressing
+    offset, bit = column * stride, tl.full(column.shape, 1, tl.int32)
+    if PHASED:  # noqa: SIM102
+        if work.unit.column_phases > 1:
+            phases = work.unit.column_phases
+            table = work.words + phases_at + column % phases
+            offset, bit = column // phases * stride + tl.load(table), tl.load(table + phases)
+    return offset, tl.where(column < end, bit, 0)
+
+
+@triton.jit
+def entries(first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    """The offsets of a tile from the terms of its two sides, and which entries are not padding."""
+    offsets = first[0][:, None] + second[0][None, :]
+    return offsets, (first[1][:, None] & second[1][None, :]) != 0
+
+
+@triton.jit
+def by_warp(tile: tl.tensor) -> tl.tensor:
+    """A tile in the order in which to load or store it, with each warp along its second axis.
+
+    Where Triton cannot see that addresses are adjacent, its versions lay threads along different
+    axes. They agree on a flat tensor.
+    """
+    split = tile.reshape(tile.shape[0], tile.shape[1] // 32, 32)
+    return split.permute(1, 0, 2).reshape(tile.numel)
+
+
+@triton.jit
+def from_warps(flat: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
+    """The inverse of `by_warp`."""
+    return flat.reshape(SECOND // 32, FIRST, 32).permute(1, 0, 2).reshape(FIRST, SECOND)
+
+
+@triton.jit
+def step(place: tl.tuple, extents: tl.tuple, moves: tl.tuple) -> tl.tuple:
+    """Counts through a box of four axes with no division: the next place, and the move to it.
+
+    `place` and `extents` leave out the outermost axis. All three start with the innermost. It has
+    no branch, which would stop Triton from loading operands ahead.
+    """
+    following, move, carry = (), moves[0], 1
+    for axis in tl.static_range(3):
+        index = place[axis] + carry
+        wraps = index == extents[axis]
+        following = following + (tl.where(wraps, 0, index),)  # noqa: RUF005
+        move, carry = tl.where(wraps, moves[axis + 1], move), wraps.to(tl.int32)
+    return following, move

@@ -1,0 +1,131 @@
+"""The gradient: signs weighed into factors, and their product with the packed rows."""
+
+import triton
+import triton.language as tl
+
+from frame_kernels.backends.triton_kernel.access import (
+    GAINS,
+    OWNS,
+    SCALES,
+    SLOPES,
+    Work,
+    array,
+    by_warp,
+    column_terms,
+    entries,
+    of_rows,
+    step,
+    tile_sides,
+)
+
+
+@triton.jit
+def _weigh_side(
+    work: Work,
+    signs: tl.tensor,
+    lag: tl.tensor,
+    row: tl.tensor,
+    other: tl.tensor,
+    ON_DIAGONAL: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    padded = work.unit.padded // 16 * 16
+    slopes = of_rows(work, SLOPES, row)[:, None] + of_rows(work, SLOPES, other)[None, :]
+    scale, gain = of_rows(work, SCALES, other)[None, :], of_rows(work, GAINS, row)[:, None]
+    factor = signs.to(slopes.dtype) * slopes
+    if ON_DIAGONAL:
+        factor = tl.where(row[:, None] == other[None, :], of_rows(work, OWNS, row)[:, None], factor)
+    tile = array(work, work.unit.factors, OPERAND) + (work.unit.centre + lag) * padded * padded
+    tl.store(tile + (row[:, None] * padded + other[None, :]), (factor * scale * gain).to(OPERAND))
+
+
+@triton.jit
+def weigh(work: Work, TILE: tl.constexpr, OPERAND: tl.constexpr) -> None:
+    item, padded = work.item, work.unit.padded // 16 * 16
+    row, other = tile_sides(work, TILE)
+    signs = array(work, work.unit.signs, tl.int8) + item.lag * padded * padded
+    signs += row[:, None] * padded + other[None, :]
+    if (item.lag == 0) & (item.row == item.column):
+        _weigh_side(work, tl.load(signs), 0, row, other, True, OPERAND)
+    else:  # loaded for each side, which spares registers
+        _weigh_side(work, tl.load(signs), item.lag, row, other, False, OPERAND)
+        _weigh_side(work, tl.load(signs).trans(), -item.lag, other, row, False, OPERAND)
+
+
+@triton.jit
+def _slices(tile: tl.tensor, WIDTH: tl.constexpr) -> tl.tuple:
+    """A tile's columns, WIDTH at a time."""
+    if tile.shape[1] == WIDTH:
+        return (tile,)
+    else:  # Triton would also compile code that merely followed the return
+        left, right = tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+        return _slices(left, WIDTH) + _slices(right, WIDTH)
+
+
+@triton.jit
+def _as_held(tile: tl.tensor) -> tl.tensor:
+    """Flat, in the order in which tensor cores leave a product with four warps.
+
+    A warp then holds 8 neighbouring lines of each column, a sector, and stores them as they are.
+    """
+    if tile.shape[0] >= 64:
+        split = tile.reshape(tile.shape[0] // 64, 4, 2, 8, tile.shape[1] // 8, 4, 2)
+        tile = split.permute(0, 2, 4, 6, 1, 3, 5)
+    return tile.reshape(tile.numel)
+
+
+@triton.jit
+def _write(
+    work: Work, out: tl.tensor, lines: tl.tensor, tile: tl.tensor, ALONG_LINES: tl.constexpr
+) -> None:
+    """A slice of columns at a time, since addresses for the whole tile would spill."""
+    WIDTH: tl.constexpr = 32
+    unit = work.unit
+    by_line = (tl.load(lines), tl.load(lines + lines.numel))
+    addressing = (unit.gradient_column, unit.gradient_phases_at, unit.columns)
+    slices = _slices(tile, WIDTH)
+    for index in tl.static_range(lines.numel // WIDTH):
+        column = work.item.column + index * WIDTH + tl.arange(0, WIDTH)
+        by_column = column_terms(work, column, addressing, not ALONG_LINES)
+        offsets, real = entries(by_line, by_column)
+        if ALONG_LINES:
+            tl.store(out + _as_held(offsets), _as_held(slices[index]), _as_held(real))
+        else:
+            tl.store(out + by_warp(offsets), by_warp(slices[index]), by_warp(real))
+
+
+@triton.jit
+def gradient(
+    work: Work, out: tl.tensor, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.constexpr
+) -> None:
+    """A line's factors start at a lag that its tap sets, and move on with the other operand's."""
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    item, unit = work.item, work.unit
+    pitch, padded = unit.pitch // 16 * 16, unit.padded // 16 * 16
+    plane = padded * padded
+    lanes, depths = tl.arange(0, TILE), tl.arange(0, DEPTH)
+    lines = work.words + item.lines_at + lanes
+    factors, packed = array(work, unit.factors, OPERAND), array(work, unit.packed, OPERAND)
+    left = tl.load(lines + 3 * TILE)[:, None] * padded + depths[None, :]
+    right = depths[:, None] * pitch + (item.column // TILE * TILE + lanes)[None, :]
+
+    chunks = tl.cdiv(unit.rows, DEPTH)
+    next_sheet = unit.taps_2 + (unit.taps_1 - 1) * (2 * unit.taps_2 - 1)
+    back = (chunks - 1) * DEPTH
+    moves = (DEPTH, plane - back, unit.taps_2 * plane - back, next_sheet * plane - back)
+    at, values_at, place = 0, 0, (0, 0, 0)
+    result = tl.zeros([TILE, TILE], REAL)
+    for _ in range(unit.taps * chunks):
+        weights = tl.load(factors + at // 16 * 16 + left)
+        values = tl.load(packed + values_at * pitch + right)
+        result = tl.dot(weights, values, result, "ieee", out_dtype=REAL)
+        place, move = step(place, (chunks, unit.taps_2, unit.taps_1), moves)
+        at, values_at = at + move, values_at + tl.where(place[0] == 0, padded - back, DEPTH)
+
+    if tl.float16 == OPERAND:
+        gain = of_rows(work, GAINS, tl.load(lines + 2 * TILE))
+        result *= (1 / tl.where(gain == 0, 1.0, gain))[:, None]
+    if item.along_lines:
+        _write(work, out, lines, result, True)
+    else:
+        _write(work, out, lines, result, False)

@@ -1,0 +1,108 @@
+"""Tiles of the Gram matrix, kept only as signs and as sums of magnitudes."""
+
+import triton
+import triton.language as tl
+
+from frame_kernels.backends.triton_kernel.access import (
+    SCALES,
+    Work,
+    array,
+    of_rows,
+    part_columns,
+    sign,
+    step,
+    tile_sides,
+)
+
+
+@triton.jit
+def _part_tile(work: Work, part: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    unit = work.unit
+    rows, others = tile_sides(work, TILE)
+    padded = unit.padded // 16 * 16
+    grams = array(work, unit.part_grams, work.sums.dtype.element_ty)
+    grams += (work.item.lag * unit.parts + part) * padded * padded
+    return grams + (rows[:, None] * padded + others[None, :])
+
+
+@triton.jit
+def _reduce(work: Work, z: tl.tensor) -> None:
+    TILE: tl.constexpr = z.shape[0]
+    item, unit = work.item, work.unit
+    rows, others = tile_sides(work, TILE)
+    padded = unit.padded // 16 * 16
+    mirrored = (item.lag != 0) | (item.row != item.column)
+    if ~mirrored | (unit.rows > unit.group_rows):
+        own = tl.where(mirrored, -1, rows)[:, None]
+        group_start = (rows // unit.group_rows * unit.group_rows)[:, None]
+        within = (others[None, :] - group_start).to(tl.uint32) < unit.group_rows.to(tl.uint32)
+        z = tl.where(within & (others[None, :] != own), z, 0.0)
+    if unit.differentiate:
+        signs = array(work, unit.signs, tl.int8) + item.lag * padded * padded
+        tl.store(signs + (rows[:, None] * padded + others[None, :]), sign(z).to(tl.int8))
+
+    z = tl.abs(z)
+    partials = array(work, unit.partials, z.dtype)
+    slot = (unit.centre + item.lag) * (padded // TILE) + item.column // TILE
+    tl.store(partials + slot * padded + rows, tl.sum(z * of_rows(work, SCALES, others)[None, :], 1))
+    if mirrored:
+        slot = (unit.centre - item.lag) * (padded // TILE) + item.row // TILE
+        sizes = tl.sum(z * of_rows(work, SCALES, rows)[:, None], 0)
+        tl.store(partials + slot * padded + others, sizes)
+
+
+@triton.jit
+def gram(work: Work, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.constexpr) -> None:
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    item, unit = work.item, work.unit
+    pitch, padded = unit.pitch // 16 * 16, unit.padded // 16 * 16
+    plane = padded * pitch
+    rows, others = tile_sides(work, TILE)
+    first_column, end = part_columns(work)
+    depths = tl.arange(0, DEPTH)
+    packed = array(work, unit.packed, OPERAND)
+    left = rows[:, None] * pitch + depths[None, :]
+    right = (item.shift * padded + others[None, :]) * pitch + depths[:, None]
+
+    chunks = tl.cdiv(tl.minimum(end, unit.columns) - first_column, DEPTH)
+    next_line = unit.taps_2 - item.extent_2 + 1
+    next_sheet = next_line + (unit.taps_1 - item.extent_1) * unit.taps_2
+    back = (chunks - 1) * DEPTH
+    moves = (DEPTH, plane - back, next_line * plane - back, next_sheet * plane - back)
+    at, place = item.first_tap * plane + first_column, (0, 0, 0)
+    # Both operands come straight from memory: one computed in the loop would be passed to wgmma in
+    # registers, which ptxas can overwrite too early (triton issue 9433).
+    z = tl.zeros([TILE, TILE], REAL)
+    for _ in range(item.count * chunks):
+        start = packed + at // 16 * 16
+        z = tl.dot(tl.load(start + left), tl.load(start + right), z, "ieee", out_dtype=REAL)
+        place, move = step(place, (chunks, item.extent_2, item.extent_1), moves)
+        at += move
+
+    if unit.parts > 1:
+        tl.store(_part_tile(work, item.part, TILE), z)
+    else:
+        _reduce(work, z)
+
+
+@triton.jit
+def gram_sum(work: Work, TILE: tl.constexpr) -> None:
+    z = tl.zeros([TILE, TILE], work.sums.dtype.element_ty)
+    for part in range(work.unit.parts):
+        z += tl.load(_part_tile(work, part, TILE))
+    _reduce(work, z)
+
+
+@triton.jit
+def radius(work: Work, ROWS: tl.constexpr) -> None:
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    SLOTS: tl.constexpr = 64
+    item, unit = work.item, work.unit
+    rows, padded = item.row // ROWS * ROWS + tl.arange(0, ROWS), unit.padded // 16 * 16
+    partials = array(work, unit.partials, REAL) + rows[None, :]
+    sizes = tl.zeros([SLOTS, ROWS], REAL)
+    for start in range(0, item.count, SLOTS):
+        slot = start + tl.arange(0, SLOTS)[:, None]
+        sizes += tl.load(partials + slot * padded, slot < item.count, other=0.0)
+    radii = work.sums + work.row_count + unit.first_row
+    tl.store(radii + rows, tl.sum(sizes, 0) * of_rows(work, SCALES, rows), rows < unit.rows)
