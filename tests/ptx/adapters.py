@@ -1,0 +1,104 @@
+"""All that these tools know of the package: how its Triton kernel is compiled and called."""
+
+import os
+from collections.abc import Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tests.ptx.interpreter import Launch
+from tests.ptx.memory import POISON, Array
+
+os.environ["TRITON_INTERPRET"] = "0"  # before Triton is imported
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from frame_kernels import frame_penalty, gram_row_sums
+from frame_kernels.backends import gpu, triton_launch
+from frame_kernels.backends.items import ItemKind
+from frame_kernels.backends.triton_kernel.main import frame_kernel
+from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.plan import make_plan
+from frame_kernels.validation import checked_geometry
+
+TRITON_VERSION = triton.__version__
+STRENGTH = 0.5
+
+Layers = Sequence[tuple[Tensor, dict[str, Any]]]  # weights, and the options of `frame_penalty`
+
+
+class Results(NamedTuple):
+    total: Tensor
+    penalties: Tensor  # [layers]
+    sums: Tensor  # [2, rows]: diagonal, radius
+    gradients: list[Tensor]
+
+
+def prepare(layers: Layers, sm: int, operand: torch.dtype) -> tuple[Launch, Results]:
+    """The package's own launch, compiled but not run, and views of where its results will be."""
+    defaults: dict[str, Any] = {"stride": 1, "dilation": 1, "groups": 1}
+    defaults |= {"transposed": False, "side": "auto"}
+    terms = [Term("", checked_geometry(w, **defaults | own), DEFAULT_BOUNDS) for w, own in layers]
+    weights = [weight for weight, _ in layers]
+    plan = make_plan(Job(tuple(terms), "sum", "auto"), weights, [True] * len(weights))
+    buffers, calls = plan.buffers(gradient=True), list[Any]()
+    tiles = triton_launch.default_tiles("cuda", sm, operand)
+    torch.backends.cudnn.allow_tf32 = operand == torch.float16  # this chooses the operands
+    gpu.prepare(plan, lambda *_: tiles, calls.append)(weights, buffers, STRENGTH)
+    (call,) = calls
+    assert call.operand == operand and buffers.gradient is not None
+
+    named = triton_launch.kernel_arguments(call, "cuda")
+    compiled = _compile(named, sm)
+    values = [named[name] for name, type in compiled.src.signature.items() if type != "constexpr"]
+    arguments = [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
+    arguments += [0, 0]  # Triton's two scratch pointers
+
+    names = (
+        "workspace",
+        "total",
+        "penalties",
+        "sums",
+        "flat",
+        "words",
+        "addresses",
+        "counters",
+    )
+    arrays = {name: _bytes(named[name]) for name in names}
+    for name in names[:5]:
+        arrays[name].fill(POISON)
+    arrays |= {f"weight {index}": _bytes(weight) for index, weight in enumerate(weights)}
+
+    items = [ItemKind(item.kind).name.lower() for item in call.schedule.items(call.batch)]
+    ticket = call.counters[call.batch.ticket].data_ptr()
+    threads, shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+    launch = Launch(compiled.asm["ptx"], threads, shared, arguments, arrays, ticket, items)
+    gradients = [layer.gradient_in(buffers.gradient) for layer in plan.layers]
+    return launch, Results(buffers.total, buffers.penalties, buffers.sums, gradients)
+
+
+def expected(layers: Layers) -> Results:
+    """From the "torch" back end, in float64."""
+    exact = [(weight.double().clone().requires_grad_(), own) for weight, own in layers]
+    penalties = torch.stack([frame_penalty(w, backend="torch", **own) for w, own in exact])
+    sums = [torch.stack(gram_row_sums(w.detach(), backend="torch", **own)) for w, own in exact]
+    total = STRENGTH * penalties.sum()
+    gradients = torch.autograd.grad(total, [weight for weight, _ in exact])
+    return Results(total.detach(), penalties.detach(), torch.cat(sums, 1), list(gradients))
+
+
+def _compile(arguments: dict[str, Any], sm: int) -> Any:
+    driver = SimpleNamespace(
+        get_current_device=lambda: sm,  # Triton keeps one compiler for each device
+        get_current_stream=lambda device=0: 0,
+        get_current_target=lambda: GPUTarget("cuda", sm, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    return frame_kernel.warmup(grid=(1,), **arguments)
+
+
+def _bytes(dense: Tensor) -> Array:
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
