@@ -12,12 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from frame_kernels import FrameRegularizer
 from frame_kernels.geometry import Bank, bank_of
-from frame_kernels.job import DEFAULT_BOUNDS
-from frame_kernels.layers import find_sites
-from frame_kernels.reference import hinge
-
-STRENGTH = 0.01
+from frame_kernels.reference import hinge, weighted
 
 Gram = Callable[[Bank, Tensor], Tensor]
 """From a weight to ``z[group, i, j, lag]``."""
@@ -29,11 +26,13 @@ def im2col(bank: Bank, weight: Tensor) -> Tensor:
     if bank.tap_count == 1:
         x = x.flatten(2)
         return (x @ x.mT)[..., None]
-    if len(bank.taps) == 3:  # F.unfold takes two axes at most
+    # F.unfold takes two axes at most, and on a GPU it launches a kernel for each row.
+    if len(bank.taps) == 3 or x.is_cuda:
+        axes = len(bank.taps)
         patches = F.pad(x, [taps - 1 for taps in bank.taps[::-1] for _ in range(2)])
         for axis, taps in enumerate(bank.taps):
             patches = patches.unfold(3 + axis, taps, 1)
-        patches = patches.permute(0, 1, 2, 6, 7, 8, 3, 4, 5)
+        patches = patches.permute(0, 1, 2, *range(3 + axes, 3 + 2 * axes), *range(3, 3 + axes))
     else:
         height, width = (1, *bank.taps)[-2:]
         images = x.reshape(-1, bank.columns, height, width)
@@ -78,13 +77,18 @@ def row_sums(z: Tensor) -> tuple[Tensor, Tensor]:
 
 def regularizer(model: nn.Module, gram: Gram) -> Callable[[], Tensor]:
     """What ``FrameRegularizer(model)`` computes, written with `gram`."""
-    layers = [(s.weight(), bank_of(s.weight().shape, s.geometry)) for s in find_sites(model)]
+    ours = FrameRegularizer(model)
+    layers = [
+        (weight, bank_of(weight.shape, term.geometry), term)
+        for weight, term in zip(ours._weights(), ours._job.terms, strict=True)
+    ]
 
     def penalty() -> Tensor:
         terms = []
-        for weight, bank in layers:
+        for weight, bank, term in layers:
             z = gram(bank, weight)
-            terms.append(hinge(*row_sums(z), DEFAULT_BOUNDS).mean() / math.prod(z.shape[2:]))
-        return STRENGTH * torch.stack(terms).sum()
+            rows = hinge(*row_sums(z), term.bounds, follows=term.follows)
+            terms.append(weighted(rows.mean(), 1 / math.prod(z.shape[2:]), term.pull, ceiling=True))
+        return ours.strength * torch.stack(terms).sum()
 
     return penalty

@@ -24,7 +24,7 @@ _BURST = 0.05  # seconds for which one call is repeated before the next has its 
 def penalties(model: nn.Module, backends: list[str]) -> dict[str, Penalty]:
     """The regularizer of `model`, by each of `backends` and then by each baseline."""
     ours: dict[str, Penalty] = {
-        name: fk.FrameRegularizer(model, strength=baselines.STRENGTH, backend=name)  # type: ignore[arg-type]
+        name: fk.FrameRegularizer(model, backend=name)  # type: ignore[arg-type]
         for name in backends
     }
     return ours | {
@@ -64,6 +64,17 @@ def compare(calls: Mapping[str, Call], seconds: float, device: str = "cpu") -> d
             synchronize(device)
             samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def host_time(call: Call, seconds: float, device: str) -> float:
+    """The median time until `call` returns, from an idle device."""
+    samples: list[float] = []
+    while sum(samples) < seconds:
+        synchronize(device)
+        start = time.perf_counter()
+        call()
+        samples.append(time.perf_counter() - start)
+    return statistics.median(samples)
 
 
 def peak_memory(call: Call, model: nn.Module, device: str = "cpu") -> int:

@@ -77,3 +77,15 @@ HELD_OUT: dict[str, Callable[[], nn.Module]] = {
 """Never used to tune a kernel."""
 
 MODELS = TUNED | HELD_OUT
+
+LAYERS: dict[str, Callable[[], nn.Module]] = {
+    "conv64": partial(nn.Conv2d, 64, 64, 3),
+    "conv256": partial(nn.Conv2d, 256, 256, 3),
+    "conv512": partial(nn.Conv2d, 512, 512, 3),
+    "strided": partial(nn.Conv2d, 128, 256, 3, stride=2),
+    "pointwise": partial(nn.Conv2d, 512, 2048, 1),
+    "depthwise": partial(nn.Conv2d, 384, 384, 7, groups=384),
+    "linear": partial(nn.Linear, 768, 3072),
+    "head": partial(nn.Linear, 768, 50257),
+    "thin": partial(nn.Linear, 25088, 10),
+}

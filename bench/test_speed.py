@@ -1,27 +1,15 @@
 """Forward plus backward beside the baselines, per layer and per model: ``pytest bench``."""
 
-from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import pytest
 import torch
-from torch import nn
 
 import frame_kernels as fk
 from bench import baselines, measure, resnets
+from bench.models import LAYERS
 
-SUBJECTS: dict[str, Callable[[], nn.Module]] = {
-    "conv64": partial(nn.Conv2d, 64, 64, 3),
-    "conv256": partial(nn.Conv2d, 256, 256, 3),
-    "conv512": partial(nn.Conv2d, 512, 512, 3),
-    "strided": partial(nn.Conv2d, 128, 256, 3, stride=2),
-    "pointwise": partial(nn.Conv2d, 512, 2048, 1),
-    "depthwise": partial(nn.Conv2d, 384, 384, 7, groups=384),
-    "linear": partial(nn.Linear, 768, 3072),
-    "resnet34": resnets.resnet34,
-    "resnet50": resnets.resnet50,
-}
+SUBJECTS = LAYERS | {"resnet34": resnets.resnet34, "resnet50": resnets.resnet50}
 CONTENDERS = [
     (device, name)
     for device in (["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"])

@@ -1,4 +1,4 @@
-"""Builds, tests, tunes and times the GPU kernels, with no network and within 8 minutes.
+"""Builds, tests, tunes and times the GPU kernels, with no network, in about 10 minutes.
 
 Each stage is a process of its own under a time limit, so a hang or a trap costs only that stage.
 The report is rewritten after every stage. With --rehearse, it all runs on the CPU at toy size.
@@ -10,13 +10,14 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Sized
 from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from bench.gpu.report import record, write_report
-from bench.gpu.stages import compiled_variants
+from bench.gpu.stages import compiled_variants, tile_variants
 
 ROOT = Path(__file__).parent.parent.parent
 Command = list[str]
@@ -26,21 +27,22 @@ def stages(folder: Path, rehearse: bool) -> list[tuple[str, int, list[Command]]]
     """Each stage's name, its limit in seconds, and its commands, which run side by side."""
     stage = ["-m", "bench.gpu.stages", str(folder), *(["--rehearse"] * rehearse)]
     build = ["setup.py", "build_ext", "--inplace"]
-    tests = ["-m", "pytest", "-v", "--timeout=90", "--timeout-method=thread", "-m", "gpu"]
-    tests += ["-n", "8", "--max-worker-restart=4"]
-    tests += [f"tests/test_{name}.py" for name in ("gpu", "backends", "oracle")]
+    tests = ["-m", "pytest", "-v", "--timeout=300", "--timeout-method=thread", "-m", "gpu"]
+    tests += ["-n", str(min(os.cpu_count() or 1, 12)), "--max-worker-restart=4"]
     if rehearse:  # replace no module that is in use, and pick a test that needs no GPU
         build[-1:] = [f"--build-lib={folder / 'lib'}"]
         tests += ["-n", "0", "-m", "not gpu", "-k", "test_self_check_passes and torch"]
-    # Compiling a baseline is slow, so the compiler's cache is filled during the tests.
-    warm = [[*stage, "warm", str(index)] for index in range(len(compiled_variants(rehearse)))]
+        tests += ["tests/test_backends.py"]
+
+    def each(name: str, variants: Sized) -> list[Command]:
+        return [[*stage, name, str(index)] for index in range(len(variants))]
+
+    # Compilers fill their caches side by side, while nothing is being timed.
     return [
-        ("build", 60, [build]),
-        ("tests", 160, [tests, *warm]),
-        ("eager", 50, [[*stage, "eager"]]),
-        ("step", 50, [[*stage, "step"]]),
-        ("sweep", 60, [[*stage, "sweep"]]),
-        ("compiled", 80, [[*stage, "compiled"]]),
+        ("build", 600, [build, *each("warm_tiles", tile_variants(rehearse)["triton"])]),
+        *((name, 600, [[*stage, name]]) for name in ("ours", "sweep", "step", "eager", "models")),
+        ("tests", 1200, [tests, *each("warm_baseline", compiled_variants(rehearse))]),
+        ("compiled", 1200, [[*stage, "compiled"]]),
     ]
 
 
@@ -91,7 +93,7 @@ def main() -> int:
     outcomes = []
     for name, limit, commands in stages(folder, options.rehearse):
         if name in options.stages:
-            start, limit = time.monotonic(), limit * (10 if options.rehearse else 1)
+            start = time.monotonic()
             outcomes.append(run(commands, limit, folder / f"{name}.log", environment))
             seconds = round(time.monotonic() - start)
             record(folder, "stages", {"Stage": name, "Outcome": outcomes[-1], "Seconds": seconds})

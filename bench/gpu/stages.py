@@ -16,18 +16,23 @@ import frame_kernels as fk
 from bench import baselines, measure, resnets
 from bench.gpu.report import record
 from bench.measure import Call, Penalty
+from bench.models import LAYERS, MODELS
+from bench.tables import milliseconds
 from frame_kernels.backends import cuda, gpu, triton_launch
-from frame_kernels.backends.schedule import Tiles
+from frame_kernels.backends.items import Tiles
 from frame_kernels.parts import program_of
 
 PRECISIONS = ("TF32", "autocast")
-TRITON_TILES = [
-    triton_launch.LARGE,
-    triton_launch.SMALL,
-    Tiles(128, 64, 8, 4),
-    Tiles(128, 32, 8, 4),
-    Tiles(64, 64, 8, 4),
-]
+_RUNS = {"triton": triton_launch.run, "cuda": cuda.run}
+
+
+def tile_variants(rehearse: bool) -> dict[str, list[Tiles]]:
+    if rehearse:
+        return {"triton": [triton_launch.INTERPRETED]}
+    return {
+        "triton": [triton_launch.LARGE, triton_launch.SMALL],
+        "cuda": cuda.VARIANTS[torch.float16],
+    }
 
 
 def models(rehearse: bool) -> dict[str, Callable[[], nn.Module]]:
@@ -42,7 +47,7 @@ def models(rehearse: bool) -> dict[str, Callable[[], nn.Module]]:
 
 def compiled_variants(rehearse: bool) -> list[tuple[str, str, str]]:
     """Model, baseline and precision, the likeliest winners first. Inductor picks memory formats."""
-    names = [baselines.SELF_CONVOLUTIONS[0], "im2col", baselines.INEXACT]
+    names = [baselines.SELF_CONVOLUTIONS[0], "im2col"]
     variants = itertools.product(names, PRECISIONS[::-1], models(rehearse))
     return [(model, name, precision) for name, precision, model in variants][
         : 1 if rehearse else None
@@ -57,6 +62,7 @@ class Bench:
     def __post_init__(self) -> None:
         self.device = "cpu" if self.rehearse else "cuda"
         self.seconds = 0.01 if self.rehearse else 0.1
+        self.tiles = tile_variants(self.rehearse)
         record(self.folder, "hardware", {"name": measure.hardware(self.device)})
 
     @cached_property
@@ -109,18 +115,54 @@ class Bench:
         with self.attempt("times", **labels, mode=f"{mode}, graph") as row:
             row["seconds"] = self.time(self.graphed(call))
 
+    def ours(self) -> None:
+        """Wall times, and their parts: the kernels as a graph, and the host's calls."""
+        layouts = {"": torch.contiguous_format, ", channels last": torch.channels_last}
+        for name, layout, key in itertools.product(models(self.rehearse), layouts, self.backends):
+            model = self.model(name).to(memory_format=layouts[layout])
+            regularizer = fk.FrameRegularizer(model, backend=key)  # type: ignore[arg-type]
+            call = measure.forward_backward(regularizer, model)
+            with self.attempt("ours", Model=name + layout, By=key) as row:
+                times = {"Wall": self.time(call), "Graph": self.time(self.graphed(call))}
+                times["Host"] = measure.host_time(call, self.seconds, self.device)
+                row |= {f"{part}, ms": milliseconds(time) for part, time in times.items()}
+                row["Peak MB"] = round(measure.peak_memory(call, model, self.device) / 1e6)
+                if not layout:
+                    labels = {"model": name, "by": key, "precision": "default", "mode": "eager"}
+                    record(self.folder, "times", labels | {"seconds": times["Wall"]})
+
     def eager(self) -> None:
         for name in models(self.rehearse):
             model = self.model(name)
-            for key, penalty in measure.penalties(model, self.backends).items():
-                for precision in PRECISIONS if key in baselines.GRAMS else ["default"]:
+            for key, penalty in measure.penalties(model, []).items():
+                for precision in PRECISIONS:
                     call = measure.forward_backward(self.at_precision(penalty, precision), model)
                     self.time_both_ways(call, "eager", model=name, by=key, precision=precision)
                 with self.attempt("memory", Model=name, By=key) as row:
-                    peak = measure.peak_memory(
-                        measure.forward_backward(penalty, model), model, self.device
-                    )
-                    row["Peak MB beyond gradients"] = round(peak / 1e6)
+                    call = measure.forward_backward(penalty, model)
+                    row["Peak MB"] = round(measure.peak_memory(call, model, self.device) / 1e6)
+
+    def models(self) -> None:
+        """Other models and single layers, beside the faster self-convolution under TF32."""
+        for name, build in (models(True) if self.rehearse else MODELS | LAYERS).items():
+            with self.attempt("models", Model=name) as row:
+                with torch.device(self.device):
+                    model = build()
+                penalties = measure.penalties(model, self.backends)
+                times = {
+                    key: self.time(measure.forward_backward(penalties[key], model))
+                    for key in (*self.backends, *baselines.SELF_CONVOLUTIONS)
+                }
+                usual = min(times[key] for key in baselines.SELF_CONVOLUTIONS)
+                row |= {f"{key}, ms": milliseconds(times[key]) for key in self.backends}
+                row["Self-convolution, ms"] = milliseconds(usual)
+                row["Ratio"] = f"{usual / times[self.backends[0]]:.1f}x"
+
+    def warm_tiles(self, index: int) -> None:
+        self.launch(nn.Linear(2, 2).to(self.device), "triton", self.tiles["triton"][index])
+
+    def warm_baseline(self, index: int) -> None:
+        self.compiled_call(*compiled_variants(self.rehearse)[index])()
 
     def compiled_call(self, name: str, key: str, precision: str) -> Call:
         torch.compiler.reset()
@@ -166,24 +208,25 @@ class Bench:
         loss.backward()
         optimizer.step()
 
+    def launch(self, model: nn.Module, backend: str, tiles: Tiles) -> tuple[Call, float]:
+        """The launch alone, and its gradient's distance from that of the PyTorch back end."""
+        regularizer = fk.FrameRegularizer(model, backend="torch")
+        weights = regularizer._weights()
+        program = program_of(regularizer._job, weights, [True] * len(weights))
+        wanted = program.without_gaps(program.gradient(weights, 1.0, torch.ones(())))
+        buffers = program.plan.buffers(gradient=True)
+        launch = gpu.prepare(program.plan, partial(_constant, tiles), _RUNS[backend])
+        launch(weights, buffers, 1.0)
+        assert buffers.gradient is not None
+        distance = (program.without_gaps(buffers.gradient) - wanted).norm() / wanted.norm()
+        return partial(launch, weights, buffers, 1.0), distance.item()
+
     def sweep(self) -> None:
-        """The launch alone at each tile shape, with its distance from the PyTorch back end."""
-        variants = [("triton", triton_launch.run, tiles) for tiles in TRITON_TILES]
-        variants += [("cuda", cuda.run, tiles) for tiles in cuda.VARIANTS[torch.float16]]
-        for name in models(self.rehearse):
-            regularizer = fk.FrameRegularizer(self.model(name), backend="torch")
-            weights = regularizer._weights()
-            program = program_of(regularizer._job, weights, [True] * len(weights))
-            wanted = program.without_gaps(program.gradient(weights, 1.0, torch.ones(())))
-            for backend, run, tiles in variants[:1] if self.rehearse else variants:
-                with self.attempt("sweep", Model=name, By=backend, Tiles=str(tiles)) as row:
-                    launch = gpu.prepare(program.plan, partial(_constant, tiles), run)
-                    buffers = program.plan.buffers(gradient=True)
-                    row["ms"] = f"{1e3 * self.time(partial(launch, weights, buffers, 1.0)):.3f}"
-                    assert buffers.gradient is not None
-                    distance = (
-                        program.without_gaps(buffers.gradient) - wanted
-                    ).norm() / wanted.norm()
+        for name, backend in itertools.product(models(self.rehearse), self.tiles):
+            for tiles in self.tiles[backend]:
+                with self.attempt("sweep", Model=name, By=backend, Tiles=tuple(tiles)) as row:
+                    call, distance = self.launch(self.model(name), backend, tiles)
+                    row["Graph, ms"] = milliseconds(self.time(self.graphed(call)))
                     row["Gradient error"] = f"{distance:.1e}"
 
 
@@ -195,17 +238,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--rehearse", action="store_true")
-    parser.add_argument("stage", choices=["warm", "eager", "compiled", "step", "sweep"])
-    parser.add_argument("index", type=int, nargs="?", help="of the baseline to warm")
+    parser.add_argument("stage", help="a method of Bench")
+    parser.add_argument("index", type=int, nargs="*", help="of the variant to warm")
     options = parser.parse_args()
     # For the baselines. The sweep's reference needs exact products, and has no baseline.
     torch.backends.cuda.matmul.allow_tf32 = options.stage != "sweep"
-    torch.backends.cudnn.benchmark = options.stage != "warm"
-    bench = Bench(options.folder, options.rehearse)
-    if options.stage == "warm":
-        bench.compiled_call(*compiled_variants(options.rehearse)[options.index])()
-    else:
-        getattr(bench, options.stage)()
+    torch.backends.cudnn.benchmark = not options.index
+    getattr(Bench(options.folder, options.rehearse), options.stage)(*options.index)
 
 
 if __name__ == "__main__":
