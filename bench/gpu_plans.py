@@ -40,7 +40,7 @@ def _multiplications(item: ItemRecord, unit: UnitRecord) -> int:
     depth = triton_launch.LARGE.depth
     if item.kind in (ItemKind.GRAM, ItemKind.GRAM_PART):
         columns = min(unit.span, unit.columns - item.part * unit.span)
-        return item.size**2 * item.count * round_up(columns, depth)
+        return item.size**2 * item.length * round_up(columns, depth)
     if item.kind == ItemKind.GRADIENT:
         return item.size**2 * unit.taps * round_up(unit.rows, depth)
     return 0

@@ -80,7 +80,7 @@ __device__ void gram(const Work<V>& work) {
   const int pitch = unit.pitch, padded = unit.padded, first = work.first_column();
   const int columns = min(work.end_column(), unit.columns) - first;
   auto* z = multiply<V, true>(
-      work.shared, work.thread, item.count, (columns + V::DEPTH - 1) / V::DEPTH,
+      work.shared, work.thread, item.length, (columns + V::DEPTH - 1) / V::DEPTH,
       [&](int i) { return (item.row + i) * pitch; }, pitch,
       [&](int pair) {
         const int tap = item.first_tap + box(pair, item.extent_1, item.extent_2,
@@ -114,7 +114,7 @@ __device__ void radius(const Work<V>& work) {
   const Real* partials = work.template array<Real>(unit.partials) + row;
   double part = 0;
 #pragma unroll 8
-  for (int slot = work.thread / ROWS; slot < work.item.count; slot += PER_ROW)
+  for (int slot = work.thread / ROWS; slot < work.item.length; slot += PER_ROW)
     part += partials[slot * unit.padded];
   const Real sizes = work.reduce(Real(part), own, ROWS, PER_ROW, Add{});
   if (work.thread < ROWS && row < unit.rows)

@@ -32,7 +32,7 @@ struct Unit {
 };
 
 struct Item {
-  int kind, layer, unit_at, after, size, row, column, count, lines_at, along_lines;
+  int kind, layer, unit_at, after, size, row, column, length, lines_at, along_lines;
   int part, lag, first_tap, shift, extent_1, extent_2;
 };
 

@@ -26,7 +26,7 @@ __device__ void pack(const Work<V>& work, const Weight* weight) {
   // Tiles come through shared memory, so that a warp reads along the weight's own runs. Then
   // visit(place, column, entries) is called for runs of this thread's line.
   const auto each_run = [&](int until, auto visit) {
-    for (int block = 0; block < work.item.count; ++block) {
+    for (int block = 0; block < work.item.length; ++block) {
       const int* const lines = work.lines() + block * 4 * LINES;
       const int place = lines[3 * LINES + own];
       for (int start = first; start < until; start += WIDTH) {

@@ -116,7 +116,7 @@ class ItemRecord(NamedTuple):
     size: int = 0  # of its tile
     row: int = 0
     column: int = 0  # gram, weigh: the other row
-    count: int = 0  # pack: blocks of lines; gram: pairs of taps; radius: partial sums
+    length: int = 0  # pack: blocks of lines; gram: pairs of taps; radius: partial sums
     lines_at: int = 0  # see `lines`
     along_lines: int = 0  # neighbouring threads take neighbouring lines, or else columns
     part: int = 0
@@ -136,7 +136,7 @@ class Words:
         self._size = 0
         self.add(first)
 
-    def add(self, values: ArrayLike) -> int:
+    def add(self, values: ArrayLike | list[ItemRecord]) -> int:
         data = np.asarray(values, np.int32).tobytes()
         data = data.ljust(round_up(len(data), 32), b"\0")
         position = self._positions.setdefault(data, self._size)

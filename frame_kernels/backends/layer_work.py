@@ -176,7 +176,7 @@ class LayerWork:
         for table in self.weight.to_pack(unit.rows, unit.padded, PACK_LINES // (2 - along)):
             at, blocks = words.add(table), len(table)
             for part in range(unit.parts):
-                item = ItemRecord(ItemKind.PACK, count=blocks, lines_at=at, along_lines=along)
+                item = ItemRecord(ItemKind.PACK, length=blocks, lines_at=at, along_lines=along)
                 yield Timed(_ITEM + blocks * time, item._replace(part=part))
         if unit.parts > 1:
             for row, part in itertools.product(self._small_starts(unit), range(unit.parts)):
@@ -188,13 +188,13 @@ class LayerWork:
         per_pair = self._product_time(size, min(unit.span, unit.columns))
         kind = ItemKind.GRAM if unit.parts == 1 else ItemKind.GRAM_PART
         for tile, part in itertools.product(self._tiles(kind, size), range(unit.parts)):
-            yield Timed(_ITEM + tile.count * per_pair, tile._replace(part=part))
+            yield Timed(_ITEM + tile.length * per_pair, tile._replace(part=part))
         if unit.parts > 1:
             for tile in self._tiles(ItemKind.GRAM_SUM, self.gram_tile):
                 yield Timed(_ITEM + unit.parts / 2, tile)
         slots = self.bank.lags * unit.padded // self.gram_tile
         for row in self._small_starts(unit):
-            yield Timed(_ITEM + slots / 50, ItemRecord(ItemKind.RADIUS, row=row, count=slots))
+            yield Timed(_ITEM + slots / 50, ItemRecord(ItemKind.RADIUS, row=row, length=slots))
 
     def _gradient_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
         for tile in self._tiles(ItemKind.WEIGH, self.gram_tile):

@@ -73,7 +73,7 @@ def gram(work: Work, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.conste
     # Both operands come straight from memory: one computed in the loop would be passed to wgmma in
     # registers, which ptxas can overwrite too early (triton issue 9433).
     z = tl.zeros([TILE, TILE], REAL)
-    for _ in range(item.count * chunks):
+    for _ in range(item.length * chunks):
         start = packed + at // 16 * 16
         z = tl.dot(tl.load(start + left), tl.load(start + right), z, "ieee", out_dtype=REAL)
         place, move = step(place, (chunks, item.extent_2, item.extent_1), moves)
@@ -101,8 +101,8 @@ def radius(work: Work, ROWS: tl.constexpr) -> None:
     rows, padded = item.row // ROWS * ROWS + tl.arange(0, ROWS), unit.padded // 16 * 16
     partials = array(work, unit.partials, REAL) + rows[None, :]
     sizes = tl.zeros([SLOTS, ROWS], REAL)
-    for start in range(0, item.count, SLOTS):
+    for start in range(0, item.length, SLOTS):
         slot = start + tl.arange(0, SLOTS)[:, None]
-        sizes += tl.load(partials + slot * padded, slot < item.count, other=0.0)
+        sizes += tl.load(partials + slot * padded, slot < item.length, other=0.0)
     radii = work.sums + work.row_count + unit.first_row
     tl.store(radii + rows, tl.sum(sizes, 0) * of_rows(work, SCALES, rows), rows < unit.rows)

@@ -85,7 +85,7 @@ def pack(
     scaled, again = 0, 1
     while again > 0:
         squares = tl.zeros([LINES], REAL)
-        for block in range(item.count):
+        for block in range(item.length):
             lines = table + block * 4 * LINES
             place = tl.load(lines + 3 * LINES)[:, None]
             for start in range(first_column, end, WIDTH):
