@@ -10,10 +10,10 @@ import torchvision
 from torch import Tensor, nn
 
 import frame_kernels as fk
-from bench import baselines, resnets
-from bench.measure import Call, forward_backward
-from frame_kernels.geometry import bank_of
-from frame_kernels.layers import find_sites
+from bench.common import baselines, resnets
+from bench.common.measure import Call, forward_backward
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.model.selection import find_sites
 
 _LONG = 3.0  # seconds; a longer call is timed once
 

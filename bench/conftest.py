@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from bench import measure
-from bench.tables import markdown, milliseconds
+from bench.common import measure
+from bench.common.tables import markdown, milliseconds
 
 
 def pytest_terminal_summary(terminalreporter: Any, config: Any) -> None:

@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from bench import baselines, measure
-from bench.models import HELD_OUT, MODELS
-from bench.tables import markdown, milliseconds, plot_ratios
+from bench.common import baselines, measure
+from bench.common.models import HELD_OUT, MODELS
+from bench.common.tables import markdown, milliseconds, plot_ratios
 from frame_kernels.backends.transforms import point_count
-from frame_kernels.geometry import bank_of
-from frame_kernels.layers import find_sites
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.model.selection import find_sites
 
 
 def operations(model: nn.Module) -> tuple[int, float]:

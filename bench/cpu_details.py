@@ -11,14 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import frame_kernels as fk
-from bench import baselines, measure, resnets
-from bench.measure import Call, compare, forward_backward
-from bench.tables import markdown, milliseconds
-from frame_kernels import parts
-from frame_kernels.geometry import bank_of
-from frame_kernels.job import DEFAULT_BOUNDS
-from frame_kernels.layers import find_sites
-from frame_kernels.reference import hinge
+from bench.common import baselines, measure, resnets
+from bench.common.measure import Call, compare, forward_backward
+from bench.common.tables import markdown, milliseconds
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.core.job import DEFAULT_BOUNDS
+from frame_kernels.core.reference import hinge
+from frame_kernels.model.selection import find_sites
+from frame_kernels.runtime import parts
 
 Rows = Iterator[dict[str, object]]
 

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from bench.resnets import CifarResNet
+from bench.common.resnets import CifarResNet
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "resnet20": lambda: CifarResNet(16, (16, 32, 64), (3, 3, 3)),

@@ -6,15 +6,17 @@ from unittest import mock
 import torch
 
 import frame_kernels as fk
-from bench import measure
-from bench.models import MODELS
-from bench.tables import markdown, milliseconds
-from frame_kernels import backends, parts
-from frame_kernels.backends import cuda, gpu, triton_launch
-from frame_kernels.backends.items import ItemKind, ItemRecord, UnitRecord
-from frame_kernels.backends.layer_work import is_narrow, multiplications
-from frame_kernels.backends.schedule import make_schedule
-from frame_kernels.plan import Launch, Plan, make_plan, round_up
+from bench.common import measure
+from bench.common.models import MODELS
+from bench.common.tables import markdown, milliseconds
+from frame_kernels.backends import choice
+from frame_kernels.backends.gpu import cuda, triton_launch
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import ItemKind, ItemRecord, UnitRecord
+from frame_kernels.backends.gpu.layer_work import is_narrow, multiplications
+from frame_kernels.backends.gpu.schedule import make_schedule
+from frame_kernels.core.plan import Launch, Plan, make_plan, round_up
+from frame_kernels.runtime import parts
 
 
 def counts(name: str) -> dict[str, object]:
@@ -62,7 +64,7 @@ def host_time(name: str) -> dict[str, object]:
             return "", gpu.prepare(plan, lambda *_: triton_launch.LARGE, stub)
 
         with (
-            mock.patch.object(backends, "prepare", prepare),
+            mock.patch.object(choice, "prepare", prepare),
             mock.patch.object(parts, "_cache", {}),
         ):
             calls: dict[str, measure.Call] = {

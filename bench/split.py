@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import nn
 
 import frame_kernels as fk
-from bench import resnets
+from bench.common import resnets
 
 MODELS = {"ResNet-34": resnets.resnet34, "ResNet-50": resnets.resnet50}
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from bench import baselines, measure, resnets
-from bench.models import LAYERS
+from bench.common import baselines, measure, resnets
+from bench.common.models import LAYERS
 
 SUBJECTS = LAYERS | {"resnet34": resnets.resnet34, "resnet50": resnets.resnet50}
 CONTENDERS = [

@@ -1,19 +1,19 @@
 """The frame regularizer (Grigoriev, 2022) for PyTorch, as fused GPU and CPU kernels."""
 
-from frame_kernels.backends import available_backends
-from frame_kernels.bounds import certified_bounds, frame_bounds
-from frame_kernels.dual import NotAFrameError, reconstruct
-from frame_kernels.functional import frame_penalty, gram_row_sums
-from frame_kernels.init import init_tight_frame_
-from frame_kernels.regularizer import FrameRegularizer
-from frame_kernels.report import FrameReport, frame_report
-from frame_kernels.rivals import (
+from frame_kernels.analysis.bounds import certified_bounds, frame_bounds
+from frame_kernels.analysis.dual import NotAFrameError, reconstruct
+from frame_kernels.backends.choice import available_backends
+from frame_kernels.regularizers.frame import FrameRegularizer
+from frame_kernels.regularizers.functional import frame_penalty, gram_row_sums
+from frame_kernels.regularizers.rivals import (
     SRIP,
     FlattenedFrameRegularizer,
     HypersphericalEnergy,
     OrthogonalConvolutions,
     WeightOrthogonalization,
 )
+from frame_kernels.report.build import FrameReport, frame_report
+from frame_kernels.training.tight_init import init_tight_frame_
 
 __all__ = [
     "SRIP",

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from frame_kernels import backends, parts
-from frame_kernels.backends import cuda, native
+from frame_kernels.backends import choice, native
+from frame_kernels.backends.gpu import cuda
+from frame_kernels.runtime import parts
 from tests import emulator
 
 # Triton decides between its compiler and its interpreter when it is imported.
@@ -68,7 +69,7 @@ def fresh_caches(monkeypatch):
     """For a test that changes what a back end is or does."""
     monkeypatch.setattr(parts, "_cache", {})
     for name in ("_obstacle", "_warn_once"):
-        monkeypatch.setattr(backends, name, functools.cache(getattr(backends, name).__wrapped__))
+        monkeypatch.setattr(choice, name, functools.cache(getattr(choice, name).__wrapped__))
 
 
 @pytest.fixture(scope="session")
@@ -79,11 +80,9 @@ def emulated_module():
 @pytest.fixture
 def emulated_cuda(emulated_module, monkeypatch):
     """Lets back end "cuda" take CPU tensors, and run the kernel's source on CPU threads."""
-    load, obstacle = native.load, backends._obstacle
+    load, obstacle = native.load, choice._obstacle
     monkeypatch.setattr(native, "load", lambda n: emulated_module if n == "_cuda" else load(n))
-    monkeypatch.setattr(
-        backends, "_obstacle", lambda n, *a: None if n == "cuda" else obstacle(n, *a)
-    )
+    monkeypatch.setattr(choice, "_obstacle", lambda n, *a: None if n == "cuda" else obstacle(n, *a))
     monkeypatch.setattr(cuda, "tiles_for", lambda _, operand: cuda.VARIANTS[operand][-1])
     monkeypatch.setattr(parts, "_cache", {})
 

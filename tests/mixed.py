@@ -2,9 +2,9 @@
 
 import torch
 
-from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
-from frame_kernels.plan import make_plan
-from frame_kernels.validation import checked_geometry
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.plan import make_plan
+from frame_kernels.core.validation import checked_geometry
 from tests import oracle
 from tests.oracle import Case
 

@@ -1,9 +1,10 @@
 """The snippets of docs/recipes.md."""
 
 import re
-from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs/recipes.md"
+from tests import ROOT
+
+PAGE = ROOT / "docs/recipes.md"
 SETUP, *SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
 DISTRIBUTED = [snippet for snippet in SNIPPETS if "distributed" in snippet.lower()]
 LOCAL = [snippet for snippet in SNIPPETS if snippet not in DISTRIBUTED]

@@ -18,12 +18,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from frame_kernels.backends import gpu, triton_launch
-from frame_kernels.backends.items import Tiles
-from frame_kernels.backends.triton_kernel.main import frame_kernel
-from frame_kernels.geometry import Geometry
-from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
-from frame_kernels.plan import make_plan
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.backends.gpu.triton_kernel.main import frame_kernel
+from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.plan import make_plan
 
 
 class NoDevice:

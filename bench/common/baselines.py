@@ -13,8 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from frame_kernels import FrameRegularizer
-from frame_kernels.geometry import Bank, bank_of
-from frame_kernels.reference import hinge, weighted
+from frame_kernels.core.geometry import Bank, bank_of
+from frame_kernels.core.reference import hinge, weighted
 
 Gram = Callable[[Bank, Tensor], Tensor]
 """From a weight to ``z[group, i, j, lag]``."""

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 import frame_kernels as fk
-from bench import baselines
-from frame_kernels import recycling
+from bench.common import baselines
 from frame_kernels.backends import cpu
+from frame_kernels.core import gradient_pool
 
 Call = Callable[[], object]
 Penalty = Callable[[], Tensor]
@@ -81,7 +81,7 @@ def peak_memory(call: Call, model: nn.Module, device: str = "cpu") -> int:
     """The most bytes that torch's allocator holds for `call`, beyond the weights' gradients."""
     model.zero_grad()
     vars(cpu._local).clear()  # so that what the CPU back end keeps between calls is counted
-    recycling._spare.clear()
+    gradient_pool._spare.clear()
     if device == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()

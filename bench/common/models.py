@@ -8,7 +8,7 @@ import timm
 import torchvision
 from torch import nn
 
-from bench import resnets
+from bench.common import resnets
 
 
 def unet() -> nn.Module:

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bench import resnets
+from bench.common import resnets
 from bench.defaults.task import Setup, Split, Task
 from bench.thesis.batches import batches
 from bench.thesis.data import CIFAR10_CLASSES, Data, Images, read, split_off

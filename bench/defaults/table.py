@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from statistics import fmean
 
+from bench.common.tables import markdown
 from bench.defaults.task import Split
 from bench.defaults.tasks import TASKS
-from bench.tables import markdown
 from bench.thesis.groups import grouped, spread
 from bench.thesis.store import Record
 

@@ -14,7 +14,7 @@ import frame_kernels as fk
 from bench.defaults.task import Setup, Split, Task
 from bench.thesis.methods import optimizer_of
 from bench.thesis.store import Record
-from frame_kernels.layers import find_sites
+from frame_kernels.model.selection import find_sites
 
 Penalty = Callable[[nn.Module], Callable[[], Tensor] | None]
 

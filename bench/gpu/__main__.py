@@ -32,7 +32,7 @@ def stages(folder: Path, rehearse: bool) -> list[tuple[str, int, list[Command]]]
     if rehearse:  # replace no module that is in use, and pick a test that needs no GPU
         build[-1:] = [f"--build-lib={folder / 'lib'}"]
         tests += ["-n", "0", "-m", "not gpu", "-k", "test_self_check_passes and torch"]
-        tests += ["tests/test_backends.py"]
+        tests += ["tests/backends/test_backends.py"]
 
     def each(name: str, variants: Sized) -> list[Command]:
         return [[*stage, name, str(index)] for index in range(len(variants))]

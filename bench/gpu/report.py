@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from bench.baselines import GRAMS, INEXACT, SELF_CONVOLUTIONS
-from bench.tables import markdown, milliseconds, plot_ratios
+from bench.common.baselines import GRAMS, INEXACT, SELF_CONVOLUTIONS
+from bench.common.tables import markdown, milliseconds, plot_ratios
 
 Row = dict[str, Any]
 

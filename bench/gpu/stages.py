@@ -13,14 +13,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import frame_kernels as fk
-from bench import baselines, measure, resnets
+from bench.common import baselines, measure, resnets
+from bench.common.measure import Call, Penalty
+from bench.common.models import LAYERS, MODELS
+from bench.common.tables import milliseconds
 from bench.gpu.report import record
-from bench.measure import Call, Penalty
-from bench.models import LAYERS, MODELS
-from bench.tables import milliseconds
-from frame_kernels.backends import cuda, gpu, triton_launch
-from frame_kernels.backends.items import Tiles
-from frame_kernels.parts import program_of
+from frame_kernels.backends.gpu import cuda, triton_launch
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.runtime.parts import program_of
 
 PRECISIONS = ("TF32", "autocast")
 _RUNS = {"triton": triton_launch.run, "cuda": cuda.run}

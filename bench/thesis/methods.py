@@ -7,7 +7,7 @@ from torch import nn
 
 import frame_kernels as fk
 from bench.thesis.settings import Recipe, Settings
-from frame_kernels.base import Regularizer
+from frame_kernels.regularizers.base import Regularizer
 
 
 def selection(settings: Settings) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from bench import resnets
+from bench.common import resnets
 from bench.thesis.data import Images
 from bench.thesis.settings import Settings
 

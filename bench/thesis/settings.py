@@ -6,7 +6,7 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
-from frame_kernels.validation import checked_bounds
+from frame_kernels.core.validation import checked_bounds
 
 Dataset = Literal["cifar10", "cifar100", "svhn", "folder"]
 Method = Literal["decay", "energy", "orthogonal", "srip", "orthoconv", "frame"]

@@ -12,8 +12,8 @@ import numpy as np
 from torch import nn
 from torch.nn.modules.conv import _ConvNd
 
-from frame_kernels.geometry import Bank, spans
-from frame_kernels.layers import Site
+from frame_kernels.core.geometry import Bank, spans
+from frame_kernels.model.selection import Site
 
 Holds = Literal["neither", "upper", "both"]
 _STRENGTH: tuple[Holds, ...] = ("neither", "upper", "both")

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.functional import gram_row_sums
-from frame_kernels.geometry import grid_of
-from frame_kernels.job import Bounds
-from frame_kernels.layers import Site, find_sites
-from frame_kernels.spectrum import Operator
+from frame_kernels.analysis.spectrum import Operator
+from frame_kernels.core.geometry import grid_of
+from frame_kernels.core.job import Bounds
+from frame_kernels.model.selection import Site, find_sites
+from frame_kernels.regularizers.functional import gram_row_sums
 
 
 def certified_bounds(layer: nn.Module) -> Bounds:

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.borders import guarantee, padding_of
-from frame_kernels.bounds import read_layer
-from frame_kernels.geometry import phase_pixels, spans, tap_steps
-from frame_kernels.layers import Site
-from frame_kernels.spectrum import Operator
+from frame_kernels.analysis.borders import guarantee, padding_of
+from frame_kernels.analysis.bounds import read_layer
+from frame_kernels.analysis.spectrum import Operator
+from frame_kernels.core.geometry import phase_pixels, spans, tap_steps
+from frame_kernels.model.selection import Site
 
 
 class NotAFrameError(ValueError):

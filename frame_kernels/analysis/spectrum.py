@@ -9,10 +9,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from frame_kernels.geometry import Bank, Geometry, bank_of, tap_steps
-from frame_kernels.job import DEFAULT_BOUNDS, Term
-from frame_kernels.layers import Site
-from frame_kernels.validation import check_weight
+from frame_kernels.core.geometry import Bank, Geometry, bank_of, tap_steps
+from frame_kernels.core.job import DEFAULT_BOUNDS, Term
+from frame_kernels.core.validation import check_weight
+from frame_kernels.model.selection import Site
 
 CHUNK_BYTES = 8 << 20  # of matrices at a time, or else one frequency's
 
@@ -23,7 +23,7 @@ def whole_weight(site: Site, weight: Tensor) -> Tensor:
     """The site's `weight`, checked, and gathered from all ranks if it is a DTensor."""
     check_weight(weight, Term(site.label, site.geometry, DEFAULT_BOUNDS))
     if hasattr(weight, "full_tensor"):
-        from frame_kernels.sharded import Gather  # slow to import
+        from frame_kernels.runtime.dtensor import Gather  # slow to import
 
         weight = Gather.apply(weight)
     return weight

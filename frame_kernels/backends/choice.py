@@ -14,11 +14,16 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.backends.self_check import self_check
-from frame_kernels.plan import Launch, Plan
+from frame_kernels.core.plan import Launch, Plan
 
-_MODULES = {"triton": "triton_launch", "cuda": "cuda", "cpu": "cpu", "torch": "pytorch"}
+_MODULES = {
+    "triton": "gpu.triton_launch",
+    "cuda": "gpu.cuda",
+    "cpu": "cpu",
+    "torch": "pytorch.launch",
+}
 _GPU = ("triton", "cuda")
 _FUSED = {"cuda": _GPU, "cpu": ("cpu",)}  # by device type, best first
 
@@ -57,7 +62,7 @@ def _candidates(device: torch.device) -> tuple[str, ...]:
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    return importlib.import_module(f"{__package__}.{_MODULES[name]}")
 
 
 @functools.cache

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from frame_kernels.backends import native
-from frame_kernels.backends.tables import Addresses, Table, buffer_addresses, three_axes, words
+from frame_kernels.backends.records import Addresses, Table, buffer_addresses, three_axes, words
 from frame_kernels.backends.transforms import dead_zone, point_count, transform
-from frame_kernels.geometry import Bank
-from frame_kernels.plan import Buffers, Launch, Layer, Plan, check_workspace, round_up
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.plan import Buffers, Launch, Layer, Plan, check_workspace, round_up
 
 _KEPT_WORKSPACE = 256 << 20  # bytes for every 8 threads; a larger one is freed after each call
 _LONGEST_TRANSFORM = 1024  # taps on one axis; the matrices grow with its square

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from frame_kernels.geometry import Bank
-from frame_kernels.plan import Buffers, Layer, Plan
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.plan import Buffers, Layer, Plan
 
 
 class LayerRecord(NamedTuple):

@@ -13,10 +13,10 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
-from frame_kernels.job import DEFAULT_BOUNDS, BackendName
-from frame_kernels.regularizer import FrameRegularizer
-from frame_kernels.report import frame_report
-from frame_kernels.validation import checked_bounds
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
+from frame_kernels.core.validation import checked_bounds
+from frame_kernels.regularizers.frame import FrameRegularizer
+from frame_kernels.report.build import frame_report
 
 _REPORT_EXTRA = ("timm", "torchvision", "safetensors", "matplotlib")
 _TIMED_CALLS = 3
@@ -75,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _report(options: argparse.Namespace) -> None:
-    from frame_kernels import zoo
+    from frame_kernels.cli import zoo
 
     bounds = checked_bounds(options.bounds, "--bounds")
     device = _checked_device(options.device)

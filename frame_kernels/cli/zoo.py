@@ -10,7 +10,7 @@ import torchvision
 from timm.data.config import resolve_model_data_config
 from torch import nn
 
-from frame_kernels.checkpoints import LoadError, misfit, read_state, renamed, reshaped
+from frame_kernels.cli.checkpoints import LoadError, misfit, read_state, renamed, reshaped
 
 _USUAL_SIZE = (224, 224)
 _VIDEO_FRAMES = 16

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from frame_kernels.geometry import Geometry
+from frame_kernels.core.geometry import Geometry
 
 BackendName = Literal["auto", "triton", "cuda", "cpu", "torch"]
 

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frame_kernels import recycling
-from frame_kernels.geometry import Bank, bank_of
-from frame_kernels.job import Bounds, Job, Term
+from frame_kernels.core import gradient_pool
+from frame_kernels.core.geometry import Bank, bank_of
+from frame_kernels.core.job import Bounds, Job, Term
 
 MEMORY_BUDGET = 1 << 30
 """Bytes of GPU workspace for one launch, and of gradient kept from forward to backward."""
@@ -86,7 +86,7 @@ class Plan:
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=self.real, device=self.device)
 
-        flat = recycling.empty(self.gradient_size, self.real, self.device) if gradient else None
+        flat = gradient_pool.empty(self.gradient_size, self.real, self.device) if gradient else None
         return Buffers(
             empty(), empty(len(self.layers)), empty(2, self.row_count), flat, coefficients
         )

@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from frame_kernels.geometry import bank_of
-from frame_kernels.job import Bounds, Job
-from frame_kernels.plan import result_dtype, share_of
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.core.job import Bounds, Job
+from frame_kernels.core.plan import result_dtype, share_of
 
 LEAST_SCALE = 0.01
 """Without it, a layer that starts at zero would get a gradient of 1 / norm. Also in plan.h."""

@@ -8,8 +8,8 @@ from typing import get_args
 import torch
 from torch import Tensor
 
-from frame_kernels.geometry import Geometry, Side
-from frame_kernels.job import BackendName, Bounds, Term
+from frame_kernels.core.geometry import Geometry, Side
+from frame_kernels.core.job import BackendName, Bounds, Term
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _SIDES = get_args(Side)

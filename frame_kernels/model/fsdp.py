@@ -16,9 +16,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
-from frame_kernels.computed import Lookup, snapshot
-from frame_kernels.layers import Site
-from frame_kernels.sharded import Gather, Scatter
+from frame_kernels.model.computed import Lookup, snapshot
+from frame_kernels.model.selection import Site
+from frame_kernels.runtime.dtensor import Gather, Scatter
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
-from frame_kernels.computed import current_weight, sources
-from frame_kernels.geometry import Geometry
-from frame_kernels.validation import check_form, checked_geometry, is_sharded
+from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.validation import check_form, checked_geometry, is_sharded
+from frame_kernels.model.computed import current_weight, sources
 
 _CONVOLUTIONS = (
     *(nn.Conv1d, nn.Conv2d, nn.Conv3d),

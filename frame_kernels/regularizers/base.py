@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 
-from frame_kernels.layers import Selection, survey
-from frame_kernels.validation import checked_strength
+from frame_kernels.core.validation import checked_strength
+from frame_kernels.model.selection import Selection, survey
 
 
 class Regularizer(ABC):
@@ -106,7 +106,9 @@ class Regularizer(ABC):
         if (torch.compiler.is_compiling() or _module_state_mapping) and any(
             getattr(site.module, "_is_fsdp_managed_module", False) for site in self._sites
         ):
-            from frame_kernels import fsdp  # slow to import, and absent from some builds of torch
+            from frame_kernels.model import (
+                fsdp,  # slow to import, and absent from some builds of torch
+            )
 
             weights: list[Tensor] = fsdp.weights_of(self._sites)
             return weights

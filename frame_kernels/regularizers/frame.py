@@ -6,14 +6,14 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from frame_kernels import backends
-from frame_kernels.base import Regularizer
-from frame_kernels.dispatch import evaluate, parts_of
-from frame_kernels.gain import normalised_layers
-from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
-from frame_kernels.layers import Selection, Site, check_rule, matches
-from frame_kernels.ranks import Split
-from frame_kernels.validation import checked_backend, checked_bounds
+from frame_kernels.backends import choice
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
+from frame_kernels.core.validation import checked_backend, checked_bounds
+from frame_kernels.model.gain import normalised_layers
+from frame_kernels.model.selection import Selection, Site, check_rule, matches
+from frame_kernels.regularizers.base import Regularizer
+from frame_kernels.runtime.dispatch import evaluate, parts_of
+from frame_kernels.runtime.ranks import Split
 
 GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
 Weighting = Literal["log", "scaled", "sum"]
@@ -78,7 +78,7 @@ class FrameRegularizer(Regularizer):
         names = []
         for part in parts_of(self._job, weights):
             if part.route == "sharded" and part.job.backend == "auto":
-                names.append(backends.available_backends(weights[part.indices[0]].device)[0])
+                names.append(choice.available_backends(weights[part.indices[0]].device)[0])
             elif part.route == "sharded":
                 names.append(part.job.backend)
             else:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from frame_kernels.dispatch import evaluate
-from frame_kernels.geometry import Side
-from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Job, Term
-from frame_kernels.validation import checked_backend, checked_bounds, checked_geometry
+from frame_kernels.core.geometry import Side
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, Term
+from frame_kernels.core.validation import checked_backend, checked_bounds, checked_geometry
+from frame_kernels.runtime.dispatch import evaluate
 
 
 def frame_penalty(

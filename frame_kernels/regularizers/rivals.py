@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from frame_kernels.base import Regularizer
-from frame_kernels.dispatch import evaluate
-from frame_kernels.geometry import Geometry, bank_of
-from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
-from frame_kernels.layers import Selection, Site
-from frame_kernels.plan import result_dtype
-from frame_kernels.spectrum import whole_weight
-from frame_kernels.validation import checked_backend, checked_bounds
+from frame_kernels.analysis.spectrum import whole_weight
+from frame_kernels.core.geometry import Geometry, bank_of
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
+from frame_kernels.core.plan import result_dtype
+from frame_kernels.core.validation import checked_backend, checked_bounds
+from frame_kernels.model.selection import Selection, Site
+from frame_kernels.regularizers.base import Regularizer
+from frame_kernels.runtime.dispatch import evaluate
 
 _SHORTEST_FILTER = 1e-12  # a shorter one has no direction
 _SMALLEST_DISTANCE = 1e-3  # float32 cannot tell a smaller one from its rounding error

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.conv import _ConvNd
 
-from frame_kernels.borders import Guarantee, Holds, guarantee, skips_pixels
-from frame_kernels.bounds import gershgorin, row_sums
-from frame_kernels.geometry import grid_of
-from frame_kernels.job import DEFAULT_BOUNDS, BackendName, Bounds
-from frame_kernels.layers import Selection, Site, find_sites
-from frame_kernels.regularizer import FrameRegularizer, GivenBounds, absolute_bounds
-from frame_kernels.spectrum import Operator
+from frame_kernels.analysis.borders import Guarantee, Holds, guarantee, skips_pixels
+from frame_kernels.analysis.bounds import gershgorin, row_sums
+from frame_kernels.analysis.spectrum import Operator
+from frame_kernels.core.geometry import grid_of
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds
+from frame_kernels.model.selection import Selection, Site, find_sites
+from frame_kernels.regularizers.frame import FrameRegularizer, GivenBounds, absolute_bounds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -94,7 +94,7 @@ class FrameReport:
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Each layer's exact spectrum against its Gershgorin interval and the bounds."""
-        from frame_kernels.plot import plot_spectra
+        from frame_kernels.report.plot import plot_spectra
 
         figure = plot_spectra(self)
         if path is not None:
@@ -102,17 +102,17 @@ class FrameReport:
         return figure
 
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
-        from frame_kernels.table import renderables
+        from frame_kernels.report.table import renderables
 
         return renderables(self, options.max_width)
 
     def __repr__(self) -> str:
-        from frame_kernels.table import as_text
+        from frame_kernels.report.table import as_text
 
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from frame_kernels.table import as_html
+        from frame_kernels.report.table import as_html
 
         return as_html(self)
 

@@ -3,8 +3,8 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from frame_kernels.report import NEGLIGIBLE, FrameReport
-from frame_kernels.table import bounds_label, display_name
+from frame_kernels.report.build import NEGLIGIBLE, FrameReport
+from frame_kernels.report.table import bounds_label, display_name
 
 _INCHES_PER_LAYER = 0.17
 _BLUE, _GREY, _GREEN, _RED = "#1f5fa8", "#d4d4d4", "#3a9d5d", "#c0392b"

@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from frame_kernels.report import NEGLIGIBLE, FrameReport, LayerReport
+from frame_kernels.report.build import NEGLIGIBLE, FrameReport, LayerReport
 
 _UNLIMITED_WIDTH = 1000
 _GAP = 2

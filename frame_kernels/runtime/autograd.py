@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frame_kernels import backends, reference
-from frame_kernels.job import Job
-from frame_kernels.plan import GRADIENT_BLOCK, MEMORY_BUDGET, Plan, make_plan, round_up
+from frame_kernels.backends import choice
+from frame_kernels.core import reference
+from frame_kernels.core.job import Job
+from frame_kernels.core.plan import GRADIENT_BLOCK, MEMORY_BUDGET, Plan, make_plan, round_up
 
 
 def saves_gradient(job: Job, plan: Plan) -> bool:
@@ -25,8 +26,8 @@ class Program:
     def __init__(self, job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> None:
         self.job = job
         self.plan = make_plan(job, weights, wanted)
-        self.backend, self.launch = backends.prepare(job.backend, self.plan)
-        self._scale = backends.scaler(self.backend)
+        self.backend, self.launch = choice.prepare(job.backend, self.plan)
+        self._scale = choice.scaler(self.backend)
         self.saves_gradient = saves_gradient(job, self.plan)
 
     def forward(self, weights: Sequence[Tensor], strength: float) -> tuple[Tensor, Tensor | None]:

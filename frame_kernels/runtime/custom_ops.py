@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frame_kernels import reference
-from frame_kernels.autograd import saves_gradient
-from frame_kernels.geometry import Geometry
-from frame_kernels.job import Bounds, Job, Term
-from frame_kernels.parts import program_of, wanted_by_autograd
-from frame_kernels.plan import Plan, make_plan
+from frame_kernels.core import reference
+from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.job import Bounds, Job, Term
+from frame_kernels.core.plan import Plan, make_plan
+from frame_kernels.runtime.autograd import saves_gradient
+from frame_kernels.runtime.parts import program_of, wanted_by_autograd
 
 _SIDES = ("auto", "input", "output")
 _JOB = (

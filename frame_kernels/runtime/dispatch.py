@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from frame_kernels import ops, reference
-from frame_kernels.autograd import FramePenalty
-from frame_kernels.job import Job
-from frame_kernels.parts import Part, parts_of, split
+from frame_kernels.core import reference
+from frame_kernels.core.job import Job
+from frame_kernels.runtime import custom_ops
+from frame_kernels.runtime.autograd import FramePenalty
+from frame_kernels.runtime.parts import Part, parts_of, split
 
 __all__ = ["evaluate", "parts_of"]
 
@@ -43,12 +44,14 @@ def _run(part: Part, weights: Sequence[Tensor], strength: float) -> Tensor:
     if part.program is not None:
         result = FramePenalty.apply(part.program, strength, *weights)
     elif part.route == "direct":
-        result = ops.evaluate(part.job, weights)
+        result = custom_ops.evaluate(part.job, weights)
         result = result if strength == 1 else strength * result
     elif part.route == "sharded":
-        from frame_kernels import sharded  # slow to import, and absent from some builds of torch
+        from frame_kernels.runtime import (
+            dtensor,  # slow to import, and absent from some builds of torch
+        )
 
-        result = sharded.evaluate(part.job, weights, strength)
+        result = dtensor.evaluate(part.job, weights, strength)
     else:
         result = reference.evaluate(part.job, weights, strength)
     return result

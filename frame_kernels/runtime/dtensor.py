@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
 
-from frame_kernels import reference
-from frame_kernels.autograd import FramePenalty
-from frame_kernels.job import Job
-from frame_kernels.parts import program_of, wanted_by_autograd
-from frame_kernels.plan import result_dtype
+from frame_kernels.core import reference
+from frame_kernels.core.job import Job
+from frame_kernels.core.plan import result_dtype
+from frame_kernels.runtime.autograd import FramePenalty
+from frame_kernels.runtime.parts import program_of, wanted_by_autograd
 
 Layout = tuple[DeviceMesh, list[Placement]]
 

@@ -7,10 +7,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from frame_kernels.autograd import Program
-from frame_kernels.job import Job
-from frame_kernels.plan import Plan, make_plan
-from frame_kernels.validation import check_weight, is_sharded
+from frame_kernels.core.job import Job
+from frame_kernels.core.plan import Plan, make_plan
+from frame_kernels.core.validation import check_weight, is_sharded
+from frame_kernels.runtime.autograd import Program
 
 _CACHE_SIZE = 512
 

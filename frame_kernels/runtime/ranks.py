@@ -8,11 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from frame_kernels.dispatch import evaluate
-from frame_kernels.geometry import Bank
-from frame_kernels.job import Job
-from frame_kernels.parts import plan_of_shapes
-from frame_kernels.validation import is_sharded
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.job import Job
+from frame_kernels.core.validation import is_sharded
+from frame_kernels.runtime.dispatch import evaluate
+from frame_kernels.runtime.parts import plan_of_shapes
 
 _MOVE_COST = 64  # of reading a weight and writing its gradient, in multiply-adds
 

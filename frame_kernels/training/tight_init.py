@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.geometry import Bank, bank_of
-from frame_kernels.job import DEFAULT_BOUNDS, Term
-from frame_kernels.layers import Selection, Site, find_sites
-from frame_kernels.plan import result_dtype
-from frame_kernels.regularizer import GivenBounds, absolute_bounds
-from frame_kernels.validation import check_weight
+from frame_kernels.core.geometry import Bank, bank_of
+from frame_kernels.core.job import DEFAULT_BOUNDS, Term
+from frame_kernels.core.plan import result_dtype
+from frame_kernels.core.validation import check_weight
+from frame_kernels.model.selection import Selection, Site, find_sites
+from frame_kernels.regularizers.frame import GivenBounds, absolute_bounds
 
 
 def init_tight_frame_(

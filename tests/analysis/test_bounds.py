@@ -7,7 +7,7 @@ from torch import nn
 from torch.nn.utils.parametrizations import spectral_norm
 
 import frame_kernels as fk
-from frame_kernels import spectrum
+from frame_kernels.analysis import spectrum
 from tests.jacobians import (
     circular_matrix,
     jacobian,

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels import spectrum
+from frame_kernels.analysis import spectrum
 from tests import oracle
 from tests.jacobians import jacobian, random_layer, wrapping_size
 

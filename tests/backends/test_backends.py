@@ -4,25 +4,18 @@ import re
 import subprocess
 import sys
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels import backends, parts
-from frame_kernels.backends import (
-    cpu,
-    cuda,
-    gpu,
-    layer_work,
-    native,
-    ordering,
-    schedule,
-    triton_launch,
-)
-from frame_kernels.backends.items import LAYERS_DONE, ItemKind, ItemRecord, UnitRecord
-from frame_kernels.backends.self_check import self_check
+from frame_kernels.backends import choice, cpu, native
+from frame_kernels.backends.gpu import cuda, layer_work, ordering, schedule, triton_launch
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import LAYERS_DONE, ItemKind, ItemRecord, UnitRecord
+from frame_kernels.backends.gpu.self_check import self_check
+from frame_kernels.runtime import parts
+from tests import ROOT
 from tests.mixed import STRENGTH, Mixed
 from tests.oracle import Case, error, expected, value_and_gradient
 
@@ -47,8 +40,7 @@ def test_works_without_triton_and_says_once_that_it_has_no_kernel():
         warnings.simplefilter("always")
         print(fk.available_backends("cpu"), [fk.frame_penalty(torch.eye(n)).item() for n in (2, 3)])
     """
-    root = Path(__file__).parent.parent
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=root)
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=ROOT)
     assert done.stdout.strip() == "['torch'] [0.25, 0.25]"
     assert done.stderr.count("falling back to 'torch' on cpu. 'cpu' cannot run") == 1
 
@@ -93,7 +85,7 @@ def test_torch_back_end_is_exact_when_matmul_is_not(device):
 
 
 def test_self_check_passes(target):
-    self_check(backends._module(target.backend).prepare, torch.device(target.device), torch.float32)
+    self_check(choice._module(target.backend).prepare, torch.device(target.device), torch.float32)
 
 
 def fail_to_compile(plan):
@@ -115,7 +107,7 @@ def lose_a_layer(plan):
     [(fail_to_compile, "ptxas is broken"), (lose_a_layer, "gradient was off")],
 )
 def test_a_faulty_gpu_back_end_is_passed_over(prepare, reason, monkeypatch, fresh_caches):
-    monkeypatch.setitem(backends._FUSED, "cpu", ("triton", "cpu"))
+    monkeypatch.setitem(choice._FUSED, "cpu", ("triton", "cpu"))
     monkeypatch.setattr(triton_launch, "check", lambda device: None)
     monkeypatch.setattr(triton_launch, "prepare", prepare)
     with pytest.warns(RuntimeWarning, match=f"falling back to 'cpu'.*'triton'.*{reason}"):
@@ -137,14 +129,14 @@ def test_layers_past_the_budget_share_one_workspace(target, monkeypatch):
     assert (len(whole.batches), len(split.batches)) == (1, 3)
     assert split.workspace < whole.workspace
     buffers = mixed.plan.buffers(gradient=True)
-    backends._module(target.backend).prepare(mixed.plan)(mixed.weights, buffers, STRENGTH)
+    choice._module(target.backend).prepare(mixed.plan)(mixed.weights, buffers, STRENGTH)
     assert mixed.error(buffers) < target.tolerance()
 
 
 def test_nothing_is_read_before_it_is_written(target):
     if target.backend not in ("triton", "cuda"):
         pytest.skip("only the GPU kernels have a schedule")
-    module = backends._module(target.backend)
+    module = choice._module(target.backend)
 
     def poisoned(call):
         for tensor in (call.workspace, *call.buffers[:4]):
@@ -245,7 +237,7 @@ def test_tables_are_uploaded_only_when_weights_move():
 
 @pytest.mark.parametrize(("struct", "record"), [("Unit", UnitRecord), ("Item", ItemRecord)])
 def test_structs_match_their_records(struct, record):
-    header = (Path(__file__).parent.parent / "csrc/cuda/items.h").read_text()
+    header = (ROOT / "csrc/cuda/items.h").read_text()
     body = re.search(rf"struct {struct} {{(.*?)}};", header, re.DOTALL)[1]
     assert tuple(re.findall(r"(\w+)[,;]", re.sub("//.*", "", body))) == record._fields
 

@@ -13,7 +13,7 @@ SCRIPT = """if True:
     frame_kernels.__path__.insert(0, sys.argv[1])
     from frame_kernels import _cpu
     from frame_kernels.backends import cpu
-    from tests import test_log_form, test_oracle as tests
+    from tests.backends import test_log_form, test_oracle as tests
     from tests.conftest import Target
 
     assert _cpu.__file__.startswith(sys.argv[1])

@@ -9,8 +9,9 @@ import sys
 import pytest
 import torch
 
-from frame_kernels.backends import cuda, gpu
-from frame_kernels.backends.items import ItemRecord, Tiles
+from frame_kernels.backends.gpu import cuda
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import ItemRecord, Tiles
 from tests import emulator, sanitizers
 from tests.mixed import STRENGTH, Mixed
 

@@ -3,13 +3,13 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 import frame_kernels as fk
+from tests import ROOT
 from tests.oracle import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["triton", "cuda"])]
@@ -142,8 +142,7 @@ def test_a_device_that_is_not_current(backend):
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_compute_sanitizer(backend, monkeypatch):
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")  # or overruns land in its pool
-    script = f"from tests.test_gpu import *; fk.FrameRegularizer(network(), backend={backend!r})()"
+    script = "from tests.backends.test_gpu import *; "
+    script += f"fk.FrameRegularizer(network(), backend={backend!r})()"
     sanitizer = ["compute-sanitizer", "--error-exitcode=9", "--kernel-name", "kns=frame_kernel"]
-    subprocess.run(
-        [*sanitizer, sys.executable, "-c", script], check=True, cwd=Path(__file__).parent.parent
-    )
+    subprocess.run([*sanitizer, sys.executable, "-c", script], check=True, cwd=ROOT)

@@ -5,10 +5,11 @@ import math
 import pytest
 import torch
 
-from frame_kernels import autograd, parts, reference
-from frame_kernels.dispatch import evaluate
-from frame_kernels.job import DEFAULT_BOUNDS, Bounds, Job, Term
-from frame_kernels.validation import checked_geometry
+from frame_kernels.core import reference
+from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds, Job, Term
+from frame_kernels.core.validation import checked_geometry
+from frame_kernels.runtime import autograd, parts
+from frame_kernels.runtime.dispatch import evaluate
 from tests import oracle
 from tests.oracle import Case, error, value_and_gradient
 

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels import reference
 from frame_kernels.backends import cpu, native
-from frame_kernels.geometry import bank_of
-from frame_kernels.job import DEFAULT_BOUNDS
-from frame_kernels.validation import checked_geometry
+from frame_kernels.core import reference
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.core.job import DEFAULT_BOUNDS
+from frame_kernels.core.validation import checked_geometry
 from tests import oracle
 from tests.conftest import Target
 from tests.oracle import Case, error, random_case, value_and_gradient

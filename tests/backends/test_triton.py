@@ -6,13 +6,14 @@ import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
 
-from frame_kernels.backends import gpu, triton_launch
-from frame_kernels.backends.items import ItemRecord
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu.items import ItemRecord
+from tests import ROOT
 from tests.conftest import INTERPRETING
 from tests.mixed import STRENGTH, Mixed
 
@@ -37,7 +38,7 @@ def test_every_variant_compiles(architecture):
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_compile", json.dumps(variants)],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": "1"},
-        cwd=Path(__file__).parent.parent,
+        cwd=ROOT,
     )
     for (_, operand), facts in zip(chosen, json.loads(output), strict=True):
         assert facts["shared"] <= SHARED_MEMORY[architecture]
@@ -55,7 +56,7 @@ def test_every_variant_compiles(architecture):
 
 def run_concurrently(monkeypatch):
     """Four programs in processes of their own, over poisoned memory, with packing held back."""
-    from frame_kernels.backends.triton_kernel import main
+    from frame_kernels.backends.gpu.triton_kernel import main
 
     pack = main.pack
     monkeypatch.setattr(main, "pack", lambda *a: (time.sleep(0.2), pack(*a)))
@@ -90,7 +91,7 @@ def test_concurrent_programs_wait_for_each_other(monkeypatch):
 
 @interpreted
 def test_concurrent_programs_go_wrong_without_their_waits(monkeypatch):
-    monkeypatch.setattr("frame_kernels.backends.triton_kernel.main._wait", lambda *_: None)
+    monkeypatch.setattr("frame_kernels.backends.gpu.triton_kernel.main._wait", lambda *_: None)
     assert not run_concurrently(monkeypatch) < 2e-3
 
 
@@ -117,5 +118,5 @@ def test_the_tiles_of_real_gpus(tiles):
 
 def test_compiled_ptx_is_right_and_free_of_races():
     command = [sys.executable, "-m", "tests.ptx.check"]
-    done = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.endswith("All passed.\n"), done.stdout + done.stderr

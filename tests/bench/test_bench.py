@@ -2,17 +2,15 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from bench import baselines, measure
+from bench.common import baselines, measure
 from bench.gpu.__main__ import run, stages
+from tests import ROOT
 from tests.oracle import error
-
-ROOT = Path(__file__).parent.parent
 
 
 @pytest.mark.parametrize("name", baselines.GRAMS)

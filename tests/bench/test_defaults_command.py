@@ -4,7 +4,6 @@ import json
 import math
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,9 +15,10 @@ from bench.defaults.penalties import PENALTIES
 from bench.defaults.task import Setup
 from bench.defaults.tasks import TASKS
 from bench.defaults.train import median_ratio, train
-from tests.test_thesis_commands import write_data
+from tests import ROOT
+from tests.bench.test_thesis_commands import write_data
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = ROOT / "docs"
 
 
 @pytest.fixture(scope="module")

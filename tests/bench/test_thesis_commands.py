@@ -22,6 +22,7 @@ from bench.thesis.finished import Run
 from bench.thesis.network import Classifier
 from bench.thesis.settings import METHODS, Settings
 from bench.thesis.train import Trainer
+from tests import ROOT
 
 TINY = "--dataset folder --model small --width 4 --validation-size 10 --batch 10 --epochs 2"
 COLOURS = np.array([[r, g, b] for r in (30, 220) for g in (30, 220) for b in (30, 125, 220)])
@@ -81,7 +82,7 @@ def weights(runs):
 def python(*arguments):
     return subprocess.run(
         [sys.executable, *arguments],
-        cwd=Path(__file__).parents[1],
+        cwd=ROOT,
         env=os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())},
         capture_output=True,
         text=True,

@@ -1,10 +1,10 @@
 import re
 import shlex
-from pathlib import Path
 
-from frame_kernels import cli
+from frame_kernels.cli import command as cli
+from tests import ROOT
 
-PAGE = (Path(__file__).parents[1] / "docs" / "analysis.md").read_text(encoding="utf-8")
+PAGE = (ROOT / "docs" / "analysis.md").read_text(encoding="utf-8")
 
 
 def test_the_examples_run_and_their_assertions_hold(tmp_path, monkeypatch):

@@ -2,7 +2,6 @@
 
 import copy
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,11 +9,11 @@ import torch._inductor.config
 from torch.nn.utils import parameters_to_vector
 
 import frame_kernels as fk
-from tests import recipes
+from tests import ROOT, recipes
 from tests.networks import SCALAR_CODE, gradients_of
 from tests.oracle import error
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = ROOT / "examples"
 
 
 @pytest.mark.parametrize("snippet", recipes.LOCAL, ids=range(len(recipes.LOCAL)))

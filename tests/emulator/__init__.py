@@ -10,8 +10,9 @@ from pathlib import Path
 import filelock
 import pybind11
 
+from tests import ROOT
+
 HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
 INCLUDES = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
 
 

@@ -17,12 +17,13 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from frame_kernels import frame_penalty, gram_row_sums
-from frame_kernels.backends import gpu, triton_launch
-from frame_kernels.backends.items import ItemKind
-from frame_kernels.backends.triton_kernel.main import frame_kernel
-from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
-from frame_kernels.plan import make_plan
-from frame_kernels.validation import checked_geometry
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu.items import ItemKind
+from frame_kernels.backends.gpu.triton_kernel.main import frame_kernel
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.plan import make_plan
+from frame_kernels.core.validation import checked_geometry
 
 TRITON_VERSION = triton.__version__
 STRENGTH = 0.5

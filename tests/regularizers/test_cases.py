@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels import autograd, parts
+from frame_kernels.runtime import autograd, parts
 from tests import oracle
 from tests.networks import (
     COMPUTED,

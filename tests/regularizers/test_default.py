@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels.parts import parts_of
-from frame_kernels.regularizer import NORMALISED_PULL
+from frame_kernels.regularizers.frame import NORMALISED_PULL
+from frame_kernels.runtime.parts import parts_of
 from tests import oracle
 from tests.networks import case_of, dense_penalties, gradients_of, layers_of
 from tests.oracle import error

@@ -10,7 +10,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import frame_kernels as fk
-from frame_kernels.parts import plan_of_shapes
+from frame_kernels.runtime.parts import plan_of_shapes
 from tests.networks import Network, gradients
 from tests.oracle import error
 

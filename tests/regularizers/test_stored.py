@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 
 from bench.thesis.finished import Run
+from tests.bench.test_thesis_commands import run, training, write_data
 from tests.oracle import error
 from tests.stored import make
-from tests.test_thesis_commands import run, training, write_data
 
 STORED = Path(make.__file__).with_name("7329e31")
 EXPECTED = json.loads((STORED / "expected.json").read_text())

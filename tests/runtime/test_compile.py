@@ -5,10 +5,10 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels import autograd, ops, parts
-from frame_kernels.dispatch import evaluate
-from frame_kernels.geometry import Geometry
-from frame_kernels.job import Bounds, Job, Term
+from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.job import Bounds, Job, Term
+from frame_kernels.runtime import autograd, custom_ops, parts
+from frame_kernels.runtime.dispatch import evaluate
 from tests import oracle
 from tests.networks import (
     COMPUTED,
@@ -159,7 +159,9 @@ def test_half_weights_are_scaled_before_rounding(device):
 def test_second_derivative_through_the_operator(device):
     weights = weights_for(device, torch.float64)
     assert torch.autograd.gradgradcheck(
-        lambda *weights: ops.evaluate(Job(TERMS, "sum", "auto"), weights), weights, fast_mode=True
+        lambda *weights: custom_ops.evaluate(Job(TERMS, "sum", "auto"), weights),
+        weights,
+        fast_mode=True,
     )
 
 
@@ -185,7 +187,7 @@ def test_bad_input_raises_as_in_eager_mode():
 )
 def test_opcheck(device, output, dtype):
     weights = [(weight / 4).detach().requires_grad_() for weight in weights_for(device, dtype)]
-    job = ([True, True], *ops.encode(Job(TERMS, output, "auto")))
+    job = ([True, True], *custom_ops.encode(Job(TERMS, output, "auto")))
     torch.library.opcheck(torch.ops.frame_kernels.penalty, (weights, *job))
     weights = [weight.detach() for weight in weights]
     result, saved = torch.ops.frame_kernels.penalty(weights, *job)
@@ -195,7 +197,7 @@ def test_opcheck(device, output, dtype):
 
 def test_operators_check_what_reaches_a_kernel():
     weights = [weight.detach() for weight in weights_for("cpu")]
-    job = ([True, True], *ops.encode(Job(TERMS, "rows", "auto")))
+    job = ([True, True], *custom_ops.encode(Job(TERMS, "rows", "auto")))
     result, saved = torch.ops.frame_kernels.penalty(weights, *job)
     for upstream in (result[:, 1:], result.half()):
         with pytest.raises(ValueError, match="upstream"):
@@ -204,4 +206,4 @@ def test_operators_check_what_reaches_a_kernel():
         torch.ops.frame_kernels.penalty([weights[0], weights[1].half()], *job)
     negative = TERMS[0]._replace(geometry=Geometry((-1, 1), (1, 1)))
     with pytest.raises(ValueError, match="at least 1"):
-        ops.evaluate(Job((negative,), "sum", "auto"), weights[:1])
+        custom_ops.evaluate(Job((negative,), "sum", "auto"), weights[:1])

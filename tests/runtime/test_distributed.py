@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import frame_kernels as fk
-from frame_kernels.ranks import balanced
+from frame_kernels.runtime.ranks import balanced
 from tests import recipes
 from tests.networks import COMPUTED, Network, batch, gradients, gradients_of, task_loss
 from tests.oracle import error

@@ -12,7 +12,7 @@ from torch import nn
 import frame_kernels as fk
 from bench.thesis.finished import Run
 from bench.thesis.network import logits_of
-from tests.test_thesis_commands import coloured, run, training, write_data
+from tests.bench.test_thesis_commands import coloured, run, training, write_data
 
 REGULARIZERS = {
     "frame": fk.FrameRegularizer,

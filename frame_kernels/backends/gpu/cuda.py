@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frame_kernels.backends import gpu, native
-from frame_kernels.backends.items import Tiles
-from frame_kernels.backends.tables import buffer_addresses
-from frame_kernels.plan import Launch, Plan
+from frame_kernels.backends import native
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.backends.records import buffer_addresses
+from frame_kernels.core.plan import Launch, Plan
 
 VARIANTS = {
     torch.float16: [Tiles(128, 64, 32, 8, 4), Tiles(128, 64, 32, 4, 4)],

@@ -25,8 +25,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from frame_kernels.backends.tables import LayerRecord
-from frame_kernels.plan import round_up
+from frame_kernels.backends.records import LayerRecord
+from frame_kernels.core.plan import round_up
 
 NARROW_GROUPS = 32
 PACK_LINES = 64  # at a time; half as many where threads run along the columns

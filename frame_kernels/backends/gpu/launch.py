@@ -11,11 +11,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from frame_kernels.backends.items import Tiles
+from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.backends.gpu.schedule import Batch, Schedule, make_schedule
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.backends.schedule import Batch, Schedule, make_schedule
-from frame_kernels.backends.tables import Addresses
-from frame_kernels.plan import Buffers, Launch, Layer, Plan
+from frame_kernels.backends.records import Addresses
+from frame_kernels.core.plan import Buffers, Launch, Layer, Plan
 
 OFFSET_LIMIT = 1 << 31
 _KEPT_UPLOADS = 32  # per plan

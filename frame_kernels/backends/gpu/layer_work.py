@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from frame_kernels.backends.items import (
+from frame_kernels.backends.gpu.items import (
     ALIGNMENT,
     MOST_PARTS,
     NARROW_GROUPS,
@@ -21,11 +21,11 @@ from frame_kernels.backends.items import (
     UnitRecord,
     Words,
 )
-from frame_kernels.backends.lines import Lines
-from frame_kernels.backends.ordering import BLOCKS, Stages, Timed
-from frame_kernels.backends.tables import positions, three_axes
-from frame_kernels.geometry import Bank
-from frame_kernels.plan import Layer, check_workspace, round_up
+from frame_kernels.backends.gpu.lines import Lines
+from frame_kernels.backends.gpu.ordering import BLOCKS, Stages, Timed
+from frame_kernels.backends.records import positions, three_axes
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.plan import Layer, check_workspace, round_up
 
 _NARROW_COLUMNS = 16
 PART_COLUMNS = 512  # at least

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from frame_kernels.backends.tables import positions
-from frame_kernels.geometry import Bank
+from frame_kernels.backends.records import positions
+from frame_kernels.core.geometry import Bank
 
 Integers = NDArray[np.int64]
 

@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from frame_kernels.backends.items import PRODUCTS, ItemRecord
+from frame_kernels.backends.gpu.items import PRODUCTS, ItemRecord
 
 BLOCKS = 264  # two on each multiprocessor of an H100; a smaller GPU only waits less
 MOVERS = 0.3  # the share of blocks that move memory while the others have products to do

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from frame_kernels.backends.items import (
+from frame_kernels.backends.gpu.items import (
     ALIGNMENT,
     ItemKind,
     ItemRecord,
@@ -19,10 +19,10 @@ from frame_kernels.backends.items import (
     UnitRecord,
     Words,
 )
-from frame_kernels.backends.layer_work import LayerWork, launch_time
-from frame_kernels.backends.ordering import Stages, order
-from frame_kernels.backends.tables import Table
-from frame_kernels.plan import MEMORY_BUDGET, Plan, round_up
+from frame_kernels.backends.gpu.layer_work import LayerWork, launch_time
+from frame_kernels.backends.gpu.ordering import Stages, order
+from frame_kernels.backends.records import Table
+from frame_kernels.core.plan import MEMORY_BUDGET, Plan, round_up
 
 
 class Batch(NamedTuple):

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from frame_kernels.backends import gpu, pytorch
+from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.geometry import Geometry
-from frame_kernels.job import DEFAULT_BOUNDS, Job, Term
-from frame_kernels.plan import Buffers, Launch, Plan, make_plan, result_dtype
+from frame_kernels.backends.pytorch import launch as pytorch
+from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.plan import Buffers, Launch, Plan, make_plan, result_dtype
 
 # Shape, stride and groups: a large tile; a small one, with phases and bundled groups; narrow items.
 _LAYERS = [((125, 120), (), 1), ((8, 3, 3, 2), (2, 1), 2), ((3, 1, 3), (1,), 3)]

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from frame_kernels.backends import gpu
-from frame_kernels.backends.items import Tiles
+from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.native import Unavailable
-from frame_kernels.plan import GRADIENT_BLOCK, Launch, Plan
+from frame_kernels.core.plan import GRADIENT_BLOCK, Launch, Plan
 
 LARGE = Tiles(size=128, small=64, depth=64, warps=4, stages=3)  # two blocks fit an H100's SM
 SMALL = Tiles(size=64, small=64, depth=64, warps=4, stages=3)
@@ -76,7 +76,7 @@ def _start(variant: tuple[Any, ...], blocks: int, named: dict[str, Any], stream:
     """
     compiled, count = _compiled.get(variant, (None, 0))
     if compiled is None:  # always, in the interpreter
-        from frame_kernels.backends.triton_kernel import main
+        from frame_kernels.backends.gpu.triton_kernel import main
 
         kernel = getattr(main, variant[0])
         _compiled[variant] = kernel[blocks,](**named), len(kernel.arg_names)

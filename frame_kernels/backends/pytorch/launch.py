@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from frame_kernels import reference
-from frame_kernels.backends.correlation import Scratch, correlation
+from frame_kernels.backends.pytorch.correlation import Scratch, correlation
 from frame_kernels.backends.transforms import dead_zone
-from frame_kernels.plan import Buffers, Launch, Layer, Plan
+from frame_kernels.core import reference
+from frame_kernels.core.plan import Buffers, Launch, Layer, Plan
 
 
 def check(device: torch.device) -> None:

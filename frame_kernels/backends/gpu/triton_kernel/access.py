@@ -5,8 +5,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from frame_kernels.backends import items
-from frame_kernels.backends.items import ItemRecord, RowArray, UnitRecord
+from frame_kernels.backends.gpu import items
+from frame_kernels.backends.gpu.items import ItemRecord, RowArray, UnitRecord
 
 SCALES, SLOPES, OWNS, GAINS = (tl.constexpr(int(array)) for array in RowArray)
 TERMS = tl.constexpr(len(RowArray))

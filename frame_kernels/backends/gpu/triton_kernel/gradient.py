@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from frame_kernels.backends.triton_kernel.access import (
+from frame_kernels.backends.gpu.triton_kernel.access import (
     GAINS,
     OWNS,
     SCALES,

@@ -3,9 +3,7 @@
 import triton
 import triton.language as tl
 
-from frame_kernels import reference
-from frame_kernels.backends.tables import LayerRecord
-from frame_kernels.backends.triton_kernel.access import (
+from frame_kernels.backends.gpu.triton_kernel.access import (
     GAINS,
     OWNS,
     SCALES,
@@ -14,6 +12,8 @@ from frame_kernels.backends.triton_kernel.access import (
     Work,
     row_array,
 )
+from frame_kernels.backends.records import LayerRecord
+from frame_kernels.core import reference
 
 LEAST_SCALE = tl.constexpr(reference.LEAST_SCALE)
 PEAK = tl.constexpr(2.0**14)  # float16 factors are scaled up to here, far from subnormals

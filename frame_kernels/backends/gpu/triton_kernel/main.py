@@ -7,15 +7,15 @@ arithmetic of every kind, and spill it.
 import triton
 import triton.language as tl
 
-from frame_kernels.backends import items
-from frame_kernels.backends.items import ItemKind, ItemRecord, UnitRecord
-from frame_kernels.backends.tables import LayerRecord
-from frame_kernels.backends.triton_kernel.access import Work, fields
-from frame_kernels.backends.triton_kernel.gradient import gradient, weigh
-from frame_kernels.backends.triton_kernel.gram import gram, gram_sum, radius
-from frame_kernels.backends.triton_kernel.hinge import finish, hinge
-from frame_kernels.backends.triton_kernel.narrow import narrow_gradient, narrow_sums
-from frame_kernels.backends.triton_kernel.pack import pack, rescale
+from frame_kernels.backends.gpu import items
+from frame_kernels.backends.gpu.items import ItemKind, ItemRecord, UnitRecord
+from frame_kernels.backends.gpu.triton_kernel.access import Work, fields
+from frame_kernels.backends.gpu.triton_kernel.gradient import gradient, weigh
+from frame_kernels.backends.gpu.triton_kernel.gram import gram, gram_sum, radius
+from frame_kernels.backends.gpu.triton_kernel.hinge import finish, hinge
+from frame_kernels.backends.gpu.triton_kernel.narrow import narrow_gradient, narrow_sums
+from frame_kernels.backends.gpu.triton_kernel.pack import pack, rescale
+from frame_kernels.backends.records import LayerRecord
 
 _KINDS = [tl.constexpr(int(kind)) for kind in ItemKind]
 PACK, RESCALE, GRAM_PART, GRAM_SUM, GRAM, RADIUS = _KINDS[:6]

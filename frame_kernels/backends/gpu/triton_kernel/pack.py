@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from frame_kernels.backends import items
-from frame_kernels.backends.triton_kernel.access import (
+from frame_kernels.backends.gpu import items
+from frame_kernels.backends.gpu.triton_kernel.access import (
     SCALES,
     Work,
     array,

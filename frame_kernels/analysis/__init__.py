@@ -1,0 +1,1 @@
+"""Spectra, proofs and dual frames. Nothing here writes a weight."""

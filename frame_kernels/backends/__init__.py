@@ -1,0 +1,1 @@
+"""Turns a plan into a launch. Nothing here knows about stride, dilation or sides."""

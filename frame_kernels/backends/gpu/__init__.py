@@ -1,0 +1,1 @@
+"""The two GPU kernels, and the queue of work that they share."""

@@ -1,0 +1,1 @@
+"""Geometry, jobs, plans, checks and the plain formula."""

@@ -1,0 +1,1 @@
+"""Finds a model's layers and reads their weights."""

@@ -1,0 +1,1 @@
+"""The penalties that users add to a loss."""

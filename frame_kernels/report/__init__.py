@@ -1,0 +1,1 @@
+"""A whole model's figures, as a table, JSON or a plot."""

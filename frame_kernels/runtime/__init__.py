@@ -1,0 +1,1 @@
+"""Runs a job under autograd, torch.compile, DDP and DTensor."""
