@@ -7,6 +7,7 @@ names the CUDA compiler, which takes its own settings from NVCC_CCBIN and NVCC_A
 
 import os
 import platform
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -21,6 +22,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 CSRC = Path(__file__).resolve().parent / "csrc"
+DIGEST = runpy.run_path(str(CSRC.parent / "frame_kernels/backends/sources.py"))["digest"]
 CXX = shlex.split(os.environ.get("CXX", "c++"))
 CXXFLAGS = shlex.split(os.environ.get("CXXFLAGS", ""))
 NVCC = os.environ.get("NVCC", "nvcc")
@@ -43,9 +45,13 @@ ARCHITECTURES = ["arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,comp
 Steps = tuple[dict[str, list[str]], list[str]]  # the command for each object, and the linker's
 
 
+def binding(name: str) -> list[str]:
+    return [*INCLUDES, f'-DFK_SOURCES="{DIGEST(name)}"', str(CSRC / name / "module.cpp")]
+
+
 def cpu_steps() -> Steps:
     compiler = [*CXX, "-std=c++17", "-O2", "-ffp-contract=fast", *HOST, *THREADS, *CXXFLAGS]
-    objects = {"module.o": [*compiler, *INCLUDES, str(CSRC / "cpu/module.cpp")]}
+    objects = {"module.o": [*compiler, *binding("cpu")]}
     for name, flags in INSTRUCTION_SETS.items():
         objects[f"{name}.o"] = [
             *compiler,
@@ -60,7 +66,7 @@ def cuda_steps() -> Steps:
     targets = [f"-gencode={architecture}" for architecture in ARCHITECTURES]
     host = f"-Xcompiler={','.join(HOST)}"
     objects = {
-        "module.o": [*CXX, "-std=c++17", "-O2", *HOST, *INCLUDES, str(CSRC / "cuda/module.cpp")],
+        "module.o": [*CXX, "-std=c++17", "-O2", *HOST, *binding("cuda")],
         "launch.o": [NVCC, "-std=c++17", "-O3", *targets, host, str(CSRC / "cuda/launch.cu")],
     }
     return objects, [NVCC, "-shared", "-cudart=static", *targets]

@@ -1,7 +1,6 @@
 """Times the analysis tools and the rival regularizers: ``python -m bench.analysis``."""
 
 import argparse
-import time
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -12,8 +11,9 @@ from torch import Tensor, nn
 import frame_kernels as fk
 from bench.common import baselines, resnets
 from bench.common.measure import Call, forward_backward
+from frame_kernels.core import timing
 from frame_kernels.core.geometry import bank_of
-from frame_kernels.model.selection import find_sites
+from frame_kernels.model.selection import find_layers
 
 _LONG = 3.0  # seconds; a longer call is timed once
 
@@ -22,9 +22,7 @@ def seconds(call: Call, repeats: int = 5) -> float:
     """The fastest of several calls."""
     times: list[float] = []
     while len(times) < repeats and sum(times) < _LONG:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
+        times.append(timing.seconds(call))
     return min(times)
 
 
@@ -37,7 +35,7 @@ def step(penalty: Callable[[], Tensor], model: nn.Module) -> Call:
 
 def usual_orthogonal_convolutions(model: nn.Module, channels_last: bool) -> Callable[[], Tensor]:
     """One self-convolution per layer, under plain autograd."""
-    layers = [(s.weight(), bank_of(s.weight().shape, s.geometry)) for s in find_sites(model)]
+    layers = [(s.weight(), bank_of(s.weight().shape, s.geometry)) for s in find_layers(model)]
 
     def penalty() -> Tensor:
         norms = []

@@ -18,12 +18,12 @@ from bench.common.models import HELD_OUT, MODELS
 from bench.common.tables import markdown, milliseconds, plot_ratios
 from frame_kernels.backends.transforms import point_count
 from frame_kernels.core.geometry import bank_of
-from frame_kernels.model.selection import find_sites
+from frame_kernels.model.selection import find_layers
 
 
 def operations(model: nn.Module) -> tuple[int, float]:
     """The floating-point operations of the kernel's products, and the share of one-tap layers."""
-    banks = [bank_of(site.weight().shape, site.geometry) for site in find_sites(model)]
+    banks = [bank_of(layer.weight().shape, layer.geometry) for layer in find_layers(model)]
     counts = [
         3 * b.groups * b.rows**2 * b.columns * math.prod(map(point_count, b.taps)) for b in banks
     ]

@@ -17,7 +17,7 @@ from bench.common.tables import markdown, milliseconds
 from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import DEFAULT_BOUNDS
 from frame_kernels.core.reference import hinge
-from frame_kernels.model.selection import find_sites
+from frame_kernels.model.selection import find_layers
 from frame_kernels.runtime import parts
 
 Rows = Iterator[dict[str, object]]
@@ -124,7 +124,7 @@ def interfaces(seconds: float) -> Rows:
 def _interfaces(layer: nn.Conv2d) -> dict[str, dict[str, Callable[[], Tensor]]]:
     """Each of ours, and the same by self-convolution."""
     weight, regularizer = layer.weight, fk.FrameRegularizer(layer)
-    bank = bank_of(weight.shape, find_sites(layer)[0].geometry)
+    bank = bank_of(weight.shape, find_layers(layer)[0].geometry)
 
     def usual(gram: str, finish: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
         return finish(*baselines.row_sums(baselines.GRAMS[gram](bank, weight)))

@@ -10,7 +10,7 @@ from bench.common import measure
 from bench.common.models import MODELS
 from bench.common.tables import markdown, milliseconds
 from frame_kernels.backends import choice
-from frame_kernels.backends.gpu import cuda, triton_launch
+from frame_kernels.backends.gpu import cuda, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import ItemKind, ItemRecord, UnitRecord
 from frame_kernels.backends.gpu.layer_work import is_narrow, multiplications
@@ -23,7 +23,7 @@ def counts(name: str) -> dict[str, object]:
     regularizer = fk.FrameRegularizer(MODELS[name]())
     weights = regularizer._weights()
     plan = make_plan(regularizer._job, weights, [True] * len(weights))
-    schedule = make_schedule(plan, triton_launch.LARGE, torch.float16, gradient=True)
+    schedule = make_schedule(plan, tuning.LARGE, torch.float16, gradient=True)
     items = [item for batch in schedule.batches for item in schedule.items(batch)]
     done = sum(_multiplications(item, schedule.unit_of(item)) for item in items)
     banks = [layer.bank for layer in plan.layers if not is_narrow(layer.bank)]
@@ -39,7 +39,7 @@ def counts(name: str) -> dict[str, object]:
 
 
 def _multiplications(item: ItemRecord, unit: UnitRecord) -> int:
-    depth = triton_launch.LARGE.depth
+    depth = tuning.LARGE.depth
     if item.kind in (ItemKind.GRAM, ItemKind.GRAM_PART):
         columns = min(unit.span, unit.columns - item.part * unit.span)
         return item.size**2 * item.length * round_up(columns, depth)
@@ -61,7 +61,7 @@ def host_time(name: str) -> dict[str, object]:
     for backend, stub in stubs.items():
 
         def prepare(_: str, plan: Plan, stub: Any = stub) -> tuple[str, Launch]:
-            return "", gpu.prepare(plan, lambda *_: triton_launch.LARGE, stub)
+            return "", gpu.prepare(plan, lambda *_: tuning.LARGE, stub)
 
         with (
             mock.patch.object(choice, "prepare", prepare),

@@ -30,7 +30,7 @@ def test_forward_backward(benchmark: Any, subject: str, device: str, name: str) 
 
     def finished_call() -> None:
         call()
-        measure.synchronize(device)
+        torch.get_device_module(device).synchronize()
 
     benchmark.group = f"{subject} on {device}"
     benchmark.extra_info |= {"name": name, "peak_bytes": measure.peak_memory(call, model, device)}

@@ -1,5 +1,5 @@
 // What Python hands to the CPU and CUDA kernels: plain structs of 64-bit words, written by
-// frame_kernels/backends/tables.py. A field that ends in _at is a position in that table.
+// frame_kernels/backends/records.py. A field that ends in _at is a position in that table.
 #pragma once
 
 #include <cmath>
@@ -20,7 +20,7 @@ struct Addressing {
   Index group, row, column, taps_at;
 };
 
-struct Layer {
+struct LayerRecord {
   Index groups, rows, columns, taps[3], row_phases, column_phases;
   Addressing weight, gradient;
   Index gradient_start;  // -1: no gradient is wanted
@@ -56,7 +56,7 @@ struct Gauge {
 
 // The mean is over the rows of all groups. It is read only if the layer's bounds follow it.
 template <class Real>
-FK_INLINE Gauge<Real> gauge_of(const Layer& layer, Real mean_diagonal) {
+FK_INLINE Gauge<Real> gauge_of(const LayerRecord& layer, Real mean_diagonal) {
   constexpr double LEAST_SCALE = 0.01;  // as in reference.py
   if (!layer.follows) return {Real(layer.lower), Real(layer.upper), 1};
   const Real scale = mean_diagonal / Real((layer.lower + layer.upper) / 2);
@@ -70,7 +70,7 @@ struct Hinge {
 };
 
 template <class Real>
-FK_INLINE Hinge<Real> hinge(const Layer& layer, const Gauge<Real>& gauge, Real diagonal,
+FK_INLINE Hinge<Real> hinge(const LayerRecord& layer, const Gauge<Real>& gauge, Real diagonal,
                             Real radius) {
   Real below = (diagonal - radius - gauge.lower) * gauge.inverse;
   Real above = (gauge.upper - diagonal - radius) * gauge.inverse;
@@ -93,7 +93,8 @@ struct Term {
 
 // From the sums of Hinge::penalty and Hinge::by_scale over the rows of all groups.
 template <class Real>
-FK_INLINE Term<Real> term_of(const Layer& layer, double strength, Real penalties, Real by_scales) {
+FK_INLINE Term<Real> term_of(const LayerRecord& layer, double strength, Real penalties,
+                             Real by_scales) {
   const Real rows = Real(layer.all_rows()), penalty = penalties / rows;
   const Real shared = Real(layer.share) * penalty, coefficient = Real(strength * layer.pull);
   const Real damping = layer.ceiling ? 1 / (1 + shared) : 1;

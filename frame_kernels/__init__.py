@@ -3,6 +3,7 @@
 from frame_kernels.analysis.bounds import certified_bounds, frame_bounds
 from frame_kernels.analysis.dual import NotAFrameError, reconstruct
 from frame_kernels.backends.choice import available_backends
+from frame_kernels.regularizers import migration as _migration
 from frame_kernels.regularizers.frame import FrameRegularizer
 from frame_kernels.regularizers.functional import frame_penalty, gram_row_sums
 from frame_kernels.regularizers.rivals import (
@@ -12,6 +13,7 @@ from frame_kernels.regularizers.rivals import (
     OrthogonalConvolutions,
     WeightOrthogonalization,
 )
+from frame_kernels.report import figures as _figures
 from frame_kernels.report.build import FrameReport, frame_report
 from frame_kernels.training.tight_init import init_tight_frame_
 
@@ -33,3 +35,8 @@ __all__ = [
     "init_tight_frame_",
     "reconstruct",
 ]
+
+_classes = {name: value for name in __all__ if isinstance(value := globals()[name], type)}
+for _class in _classes.values():
+    _class.__module__ = __name__  # which is what a pickle then names
+_migration.install(_classes, _figures)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from frame_kernels.backends import choice, native
-from frame_kernels.backends.gpu import cuda
+from frame_kernels.backends.gpu import cuda, tuning
 from frame_kernels.runtime import parts
 from tests import emulator
 
@@ -83,7 +83,7 @@ def emulated_cuda(emulated_module, monkeypatch):
     load, obstacle = native.load, choice._obstacle
     monkeypatch.setattr(native, "load", lambda n: emulated_module if n == "_cuda" else load(n))
     monkeypatch.setattr(choice, "_obstacle", lambda n, *a: None if n == "cuda" else obstacle(n, *a))
-    monkeypatch.setattr(cuda, "tiles_for", lambda _, operand: cuda.VARIANTS[operand][-1])
+    monkeypatch.setattr(cuda, "tiles_for", lambda _, operand: tuning.CUDA_TILES[operand][-1])
     monkeypatch.setattr(parts, "_cache", {})
 
 

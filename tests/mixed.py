@@ -2,7 +2,7 @@
 
 import torch
 
-from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, LayerSpec
 from frame_kernels.core.plan import make_plan
 from frame_kernels.core.validation import checked_geometry
 from tests import oracle
@@ -20,11 +20,11 @@ class Mixed:
             *[Case((3, 20000))] * wide,  # its columns are split into parts
         ]
         self.weights = [case.integers(dtype=dtype).to(device) for case in self.cases]
-        terms = tuple(
-            Term(str(case), checked_geometry(weight, **case.options), DEFAULT_BOUNDS)
+        specs = tuple(
+            LayerSpec(str(case), checked_geometry(weight, **case.options), DEFAULT_BOUNDS)
             for case, weight in zip(self.cases, self.weights, strict=True)
         )
-        self.plan = make_plan(Job(terms, "sum", "auto"), self.weights, [True] * len(terms))
+        self.plan = make_plan(Job(specs, "sum", "auto"), self.weights, [True] * len(specs))
 
     def error(self, buffers):
         """The worst of each layer's penalty and gradient, and the total; NaN if any is."""

@@ -19,11 +19,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from frame_kernels.backends.gpu import launch as gpu
-from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu import triton_launch, tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.triton_kernel.main import frame_kernel
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, LayerSpec
 from frame_kernels.core.plan import make_plan
 
 
@@ -53,12 +53,14 @@ def disassemble(cubin):
 
 def compile_variant(platform, architecture, weight, operand, tiles):
     weight, operand = getattr(torch, weight), getattr(torch, operand)
-    tiles = Tiles(*tiles) if tiles else triton_launch.default_tiles(platform, architecture, operand)
+    tiles = Tiles(*tiles) if tiles else tuning.triton_tiles(platform, architecture, operand)
     target = GPUTarget(platform, architecture, 64 if platform == "hip" else 32)
     triton.runtime.driver.set_active(NoDevice(target))
     torch.backends.cudnn.allow_tf32 = operand == torch.float16
     weights = [torch.ones(3, 3, dtype=weight)]
-    plan = make_plan(Job((Term("", Geometry(), DEFAULT_BOUNDS),), "sum", "auto"), weights, [True])
+    plan = make_plan(
+        Job((LayerSpec("", Geometry(), DEFAULT_BOUNDS),), "sum", "auto"), weights, [True]
+    )
     calls = []
     gpu.prepare(plan, lambda *_: tiles, calls.append)(weights, plan.buffers(True), 1.0)
     triton.knobs.nvidia.dump_ptxas_log = True

@@ -79,16 +79,16 @@ def regularizer(model: nn.Module, gram: Gram) -> Callable[[], Tensor]:
     """What ``FrameRegularizer(model)`` computes, written with `gram`."""
     ours = FrameRegularizer(model)
     layers = [
-        (weight, bank_of(weight.shape, term.geometry), term)
-        for weight, term in zip(ours._weights(), ours._job.terms, strict=True)
+        (weight, bank_of(weight.shape, spec.geometry), spec)
+        for weight, spec in zip(ours._weights(), ours._job.specs, strict=True)
     ]
 
     def penalty() -> Tensor:
         terms = []
-        for weight, bank, term in layers:
+        for weight, bank, spec in layers:
             z = gram(bank, weight)
-            rows = hinge(*row_sums(z), term.bounds, follows=term.follows)
-            terms.append(weighted(rows.mean(), 1 / math.prod(z.shape[2:]), term.pull, ceiling=True))
+            rows = hinge(*row_sums(z), spec.bounds, follows=spec.follows)
+            terms.append(weighted(rows.mean(), 1 / math.prod(z.shape[2:]), spec.pull, ceiling=True))
         return ours.strength * torch.stack(terms).sum()
 
     return penalty

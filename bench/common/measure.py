@@ -13,7 +13,7 @@ from torch import Tensor, nn
 import frame_kernels as fk
 from bench.common import baselines
 from frame_kernels.backends import cpu
-from frame_kernels.core import gradient_pool
+from frame_kernels.core import gradient_pool, timing
 
 Call = Callable[[], object]
 Penalty = Callable[[], Tensor]
@@ -43,11 +43,6 @@ def forward_backward(penalty: Penalty, model: nn.Module) -> Call:
     return call
 
 
-def synchronize(device: str) -> None:
-    if device == "cuda":
-        torch.cuda.synchronize()
-
-
 def compare(calls: Mapping[str, Call], seconds: float, device: str = "cpu") -> dict[str, float]:
     """Each call's median wall time, after a warm-up.
 
@@ -57,12 +52,9 @@ def compare(calls: Mapping[str, Call], seconds: float, device: str = "cpu") -> d
     for call in calls.values():
         call()
     while sum(samples[name := min(samples, key=lambda name: sum(samples[name]))]) < seconds:
-        synchronize(device)
         end = time.perf_counter() + min(_BURST, seconds)
-        while (start := time.perf_counter()) < end:
-            calls[name]()
-            synchronize(device)
-            samples[name].append(time.perf_counter() - start)
+        while time.perf_counter() < end:
+            samples[name].append(timing.seconds(calls[name], device))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -70,10 +62,8 @@ def host_time(call: Call, seconds: float, device: str) -> float:
     """The median time until `call` returns, from an idle device."""
     samples: list[float] = []
     while sum(samples) < seconds:
-        synchronize(device)
-        start = time.perf_counter()
-        call()
-        samples.append(time.perf_counter() - start)
+        torch.get_device_module(device).synchronize()
+        samples.append(timing.seconds(call))
     return statistics.median(samples)
 
 

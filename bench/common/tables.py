@@ -8,9 +8,14 @@ from matplotlib.figure import Figure
 
 def markdown(rows: Sequence[Mapping[str, object]]) -> str:
     columns = list(dict.fromkeys(column for row in rows for column in row))
-    lines = [columns, ["---"] * len(columns)]
-    lines += [[str(row.get(column, "")) for column in columns] for row in rows]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    cells = [[str(row.get(column, "")) for column in columns] for row in rows]
+    return markdown_of_lines([columns, *cells])
+
+
+def markdown_of_lines(lines: Sequence[Sequence[str]]) -> str:
+    """The first line is the header."""
+    header, *body = lines
+    return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *body])
 
 
 def milliseconds(seconds: float) -> str:

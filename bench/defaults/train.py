@@ -14,7 +14,7 @@ import frame_kernels as fk
 from bench.defaults.task import Setup, Split, Task
 from bench.thesis.methods import optimizer_of
 from bench.thesis.store import Record
-from frame_kernels.model.selection import find_sites
+from frame_kernels.model.selection import find_layers
 
 Penalty = Callable[[nn.Module], Callable[[], Tensor] | None]
 
@@ -44,8 +44,8 @@ def train(task: Task, penalty: Penalty, seed: int, setup: Setup) -> Record:
 def median_ratio(model: nn.Module) -> float:
     """A layer's mean radius over its mean diagonal; the median over the layers that train."""
     ratios = []
-    for site in find_sites(model):
-        if any(source.requires_grad for source in site.sources()):
-            diagonal, radius = fk.gram_row_sums(site.weight(), **site.geometry._asdict())
+    for layer in find_layers(model):
+        if any(source.requires_grad for source in layer.sources()):
+            diagonal, radius = fk.gram_row_sums(layer.weight(), **layer.geometry._asdict())
             ratios.append((radius.mean() / diagonal.mean()).item())
     return median(ratios)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -18,10 +19,11 @@ from bench.common.measure import Call, Penalty
 from bench.common.models import LAYERS, MODELS
 from bench.common.tables import milliseconds
 from bench.gpu.report import record
-from frame_kernels.backends.gpu import cuda, triton_launch
+from frame_kernels.backends.gpu import cuda, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import Tiles
-from frame_kernels.runtime.parts import program_of
+from frame_kernels.backends.gpu.self_check import distances, self_check
+from frame_kernels.core.plan import make_plan
 
 PRECISIONS = ("TF32", "autocast")
 _RUNS = {"triton": triton_launch.run, "cuda": cuda.run}
@@ -29,10 +31,10 @@ _RUNS = {"triton": triton_launch.run, "cuda": cuda.run}
 
 def tile_variants(rehearse: bool) -> dict[str, list[Tiles]]:
     if rehearse:
-        return {"triton": [triton_launch.INTERPRETED]}
+        return {"triton": [tuning.INTERPRETED]}
     return {
-        "triton": [triton_launch.LARGE, triton_launch.SMALL],
-        "cuda": cuda.VARIANTS[torch.float16],
+        "triton": [tuning.LARGE, tuning.SMALL],
+        "cuda": tuning.CUDA_TILES[torch.float16],
     }
 
 
@@ -160,7 +162,8 @@ class Bench:
                 row["Ratio"] = f"{usual / times[self.backends[0]]:.1f}x"
 
     def warm_tiles(self, index: int) -> None:
-        self.launch(nn.Linear(2, 2).to(self.device), "triton", self.tiles["triton"][index])
+        backend = self.with_tiles("triton", self.tiles["triton"][index])
+        self_check(backend, torch.empty(0, device=self.device).device, torch.float32)
 
     def warm_baseline(self, index: int) -> None:
         self.compiled_call(*compiled_variants(self.rehearse)[index])()
@@ -209,30 +212,24 @@ class Bench:
         loss.backward()
         optimizer.step()
 
-    def launch(self, model: nn.Module, backend: str, tiles: Tiles) -> tuple[Call, float]:
-        """The launch alone, and its gradient's distance from that of the PyTorch back end."""
-        regularizer = fk.FrameRegularizer(model, backend="torch")
-        weights = regularizer._weights()
-        program = program_of(regularizer._job, weights, [True] * len(weights))
-        wanted = program.without_gaps(program.gradient(weights, 1.0, torch.ones(())))
-        buffers = program.plan.buffers(gradient=True)
-        launch = gpu.prepare(program.plan, partial(_constant, tiles), _RUNS[backend])
-        launch(weights, buffers, 1.0)
-        assert buffers.gradient is not None
-        distance = (program.without_gaps(buffers.gradient) - wanted).norm() / wanted.norm()
-        return partial(launch, weights, buffers, 1.0), distance.item()
+    def with_tiles(self, backend: str, tiles: Tiles) -> SimpleNamespace:
+        """A back end that always takes these tiles."""
+        prepare = partial(gpu.prepare, tiles_for=lambda *_: tiles, run=_RUNS[backend])
+        return SimpleNamespace(prepare=prepare)
 
     def sweep(self) -> None:
-        for name, backend in itertools.product(models(self.rehearse), self.tiles):
-            for tiles in self.tiles[backend]:
-                with self.attempt("sweep", Model=name, By=backend, Tiles=tuple(tiles)) as row:
-                    call, distance = self.launch(self.model(name), backend, tiles)
+        """The launch alone at each tile shape, and its gradient's distance from float64's."""
+        for name, key in itertools.product(models(self.rehearse), self.tiles):
+            regularizer = fk.FrameRegularizer(self.model(name))
+            job, weights = regularizer._job, regularizer._weights()
+            plan = make_plan(job, weights, [True] * len(weights))
+            for tiles in self.tiles[key]:
+                with self.attempt("sweep", Model=name, By=key, Tiles=tuple(tiles)) as row:
+                    backend = self.with_tiles(key, tiles)
+                    call = partial(backend.prepare(plan), weights, plan.buffers(True), 1.0)
                     row["Graph, ms"] = milliseconds(self.time(self.graphed(call)))
+                    distance = distances(backend, job, weights, self.device)["gradient"]
                     row["Gradient error"] = f"{distance:.1e}"
-
-
-def _constant(tiles: Tiles, *_: object) -> Tiles:
-    return tiles
 
 
 def main() -> None:
@@ -242,8 +239,7 @@ def main() -> None:
     parser.add_argument("stage", help="a method of Bench")
     parser.add_argument("index", type=int, nargs="*", help="of the variant to warm")
     options = parser.parse_args()
-    # For the baselines. The sweep's reference needs exact products, and has no baseline.
-    torch.backends.cuda.matmul.allow_tf32 = options.stage != "sweep"
+    torch.backends.cuda.matmul.allow_tf32 = True  # for the baselines
     torch.backends.cudnn.benchmark = not options.index
     getattr(Bench(options.folder, options.rehearse), options.stage)(*options.index)
 

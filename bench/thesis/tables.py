@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from bench.common.tables import markdown_of_lines
 from bench.thesis import published
 from bench.thesis.groups import Rows, label_of, measurements, rows_of, spread
 from bench.thesis.simba import success_rate
@@ -9,12 +10,12 @@ from bench.thesis.store import Record
 
 
 def _table(title: str, header: Sequence[str], rows: Rows, cells: Sequence[Sequence[str]]) -> str:
-    lines = [["Regularizer", "Runs", *header], ["---"] * (2 + len(header))]
+    lines = [["Regularizer", "Runs", *header]]
     for (settings, runs), own in zip(rows.items(), cells, strict=True):
         diverged = sum(run["diverged"] for run in runs)
         count = f"{len(runs)} ({diverged} diverged)" if diverged else str(len(runs))
         lines.append([label_of(settings), count, *own])
-    return f"### {title}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return f"### {title}\n\n{markdown_of_lines(lines)}"
 
 
 def _accuracy(records: list[Record]) -> str:

@@ -45,7 +45,7 @@ struct Team {
 template <class Real>
 struct Context {
   const Problem& problem;
-  const Layer& layer;
+  const LayerRecord& layer;
   const Method& method;
   const Real* weight = nullptr;
   Buffers<Real> buffers = {};
@@ -65,8 +65,8 @@ struct Context {
     const Real* sums = buffers.sums + layer.row_start + row;
     const double diagonal = sums[0], radius = sums[problem.row_count];
     const double excess = diagonal - layer.lower;
-    return problem.squared ? Hinge<double>{excess * excess + radius, 2 * excess, 1, 0}
-                           : hinge(layer, gauge, diagonal, radius);
+    return problem.distance ? Hinge<double>{excess * excess + radius, 2 * excess, 1, 0}
+                            : hinge(layer, gauge, diagonal, radius);
   }
 
   struct Summary {
@@ -89,7 +89,8 @@ struct Context {
   }
 
   // Calls take(group - first, row, own, slope) for the stored rows of one unit's groups. A unit
-  // that is only part of its layer cannot know the damping or the shift, and leaves them to amend().
+  // that is only part of its layer cannot know the damping or the shift, and leaves them to
+  // amend().
   template <class Take>
   void weigh_rows(Index first, Index groups, Take take) const {
     const Summary known = groups == layer.groups ? summary()
@@ -103,11 +104,11 @@ struct Context {
           const Real* given = buffers.coefficients + layer.row_start + at;
           factors = {2.0 * given[0], given[problem.row_count]};
         }
-        take(group, row, Real(factors.own), Real((problem.squared ? 2 : 1) * factors.slope));
+        take(group, row, Real(factors.own), Real((problem.distance ? 2 : 1) * factors.slope));
       }
   }
 
-  // Every weight lies in one row, so the diagonals add up to its squared norm. Like amend(), this
+  // Every weight lies in one row, so the diagonals add up to its distance norm. Like amend(), this
   // relies on backends/cpu.py to lay the weight out as its gradient is.
   double measure_mean_diagonal() const {
     constexpr Index N = LANES<Real>, RUN = 64 * N;

@@ -10,7 +10,7 @@ namespace {
 template <class Real>
 class Direct {
  public:
-  static Index units(const Layer& layer) { return ceil_div(layer.groups, N); }
+  static Index units(const LayerRecord& layer) { return ceil_div(layer.groups, N); }
 
   Direct(const Context<Real>& context, Arena& shared, Arena& own)
       : context(context),
@@ -67,8 +67,8 @@ class Direct {
       V pair = {};
       for (Index lag = 0; lag < lags; ++lag) {
         const V entry = z[lag];
-        pair += context.problem.squared ? entry * entry : magnitude<Real>(entry);
-        if (!context.problem.squared) z[lag] = entry > 0 ? V{} + 1 : entry < 0 ? V{} - 1 : V{};
+        pair += context.problem.distance ? entry * entry : magnitude<Real>(entry);
+        if (!context.problem.distance) z[lag] = entry > 0 ? V{} + 1 : entry < 0 ? V{} - 1 : V{};
       }
       radius += pair;
     }
@@ -99,7 +99,7 @@ class Direct {
   }
 
   const Context<Real>& context;
-  const Layer& layer;
+  const LayerRecord& layer;
   const Index taps, lags, row_size;
   const Index* const positions;
   V* const bank;   // [row][column][tap]

@@ -17,12 +17,12 @@ struct Method {
 
 struct Problem {
   const Index* table;
-  const Layer* layers;
+  const LayerRecord* layers;
   const Method* methods;
   const Index* order;  // the layers, costliest first
   Index layer_count, row_count;
   bool wide;  // float64
-  bool squared;
+  bool distance;
 };
 
 struct Call {

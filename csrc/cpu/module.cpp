@@ -45,18 +45,18 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t start, [[maybe_unused]] I
 class Kernel {
  public:
   Kernel(const std::string& bytes, Index layer_count, Index methods_at, Index row_count,
-         Index gradient_bytes, bool wide, bool squared, const std::string& instruction_set)
+         Index gradient_bytes, bool wide, bool distance, const std::string& instruction_set)
       : table(bytes.size() / sizeof(Index)), order(layer_count), gradient_bytes(gradient_bytes) {
     for (const auto& [name, candidate] : builds())
       if (name == instruction_set) build = candidate;
     if (!build) throw py::value_error("this processor cannot run " + instruction_set);
     std::memcpy(table.data(), bytes.data(), table.size() * sizeof(Index));
-    const auto* layers = reinterpret_cast<const Layer*>(table.data());
+    const auto* layers = reinterpret_cast<const LayerRecord*>(table.data());
     const auto* methods = reinterpret_cast<const Method*>(table.data() + methods_at);
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(),
                      [&](Index a, Index b) { return methods[a].cost > methods[b].cost; });
-    problem = {table.data(), layers, methods, order.data(), layer_count, row_count, wide, squared};
+    problem = {table.data(), layers, methods, order.data(), layer_count, row_count, wide, distance};
   }
 
   Index layer_workspace(Index layer) const { return build->layer_workspace(problem, layer); }
@@ -85,6 +85,7 @@ class Kernel {
 PYBIND11_MODULE(_cpu, module) {
   using namespace fk::cpu;
   using fk::Index;
+  module.attr("sources") = FK_SOURCES;  // see backends/sources.py
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& build : builds()) names.push_back(build.first);

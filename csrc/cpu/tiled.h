@@ -15,7 +15,7 @@ namespace {
 template <class Real>
 class Tiled {
  public:
-  static Index units(const Layer& layer) { return layer.groups; }
+  static Index units(const LayerRecord& layer) { return layer.groups; }
 
   Tiled(const Context<Real>& context, Arena& shared, Arena& own)
       : context(context),
@@ -25,7 +25,7 @@ class Tiled {
         taps(layer.tap_count()),
         lags(layer.lags()),
         points(context.method.points[0] * context.method.points[1] * context.method.points[2]),
-        words(context.problem.squared ? lags : ceil_div(lags, SIGNS_PER_WORD)),
+        words(context.problem.distance ? lags : ceil_div(lags, SIGNS_PER_WORD)),
         block(min(BLOCK, round_up(rows, N))),
         blocks(ceil_div(rows, block)),
         padded(blocks * block),
@@ -215,7 +215,7 @@ class Tiled {
     const Real by_sum = Real(context.method.dead_sums);
     for (Index lane = 0; lane < lanes; lane += N) {
       V sum = {};
-      if (context.problem.squared) {
+      if (context.problem.distance) {
         for (Index lag = 0; lag < lags; ++lag) {
           const V entry = load(z + lag * block + lane);
           sum += entry * entry;
@@ -283,7 +283,7 @@ class Tiled {
       Real* out = z + lags / 2 * (block - step) + lane;
       for (Index word = 0; word < words; ++word) {
         const V stored = load(in + word * block + lane);
-        if (context.problem.squared) {
+        if (context.problem.distance) {
           store(out + word * step, slope * stored);
           continue;
         }
@@ -341,9 +341,9 @@ class Tiled {
   }
 
   const Context<Real>& context;
-  const Layer& layer;
+  const LayerRecord& layer;
   const Index rows, columns, taps, lags, points;
-  const Index words;  // that hold the signs of one pair of rows; with `squared`, z itself
+  const Index words;  // that hold the signs of one pair of rows; with `distance`, z itself
   const Index block, blocks, padded;
   const Index strip;  // columns moved at a time
   const Index* const partner;

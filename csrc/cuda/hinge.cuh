@@ -10,7 +10,7 @@ __device__ void hinge(const Work<V>& work) {
   using Real = typename V::Real;
   constexpr Real PEAK = 1 << 14;  // float16 factors are scaled up to here, far from subnormals
   const Arguments& arguments = work.arguments;
-  const Layer layer = work.layer();
+  const LayerRecord layer = work.layer();
   const int first = layer.row_start + work.thread, end = layer.row_start + layer.all_rows();
   const Real *scales = work.row_array(SCALES), *diagonals = work.diagonals();
   const Real* given = static_cast<const Real*>(arguments.buffers.coefficients);

@@ -1,4 +1,5 @@
-// The records of backends/items.py, which describes the kinds of item, and one launch's arguments.
+// The records of backends/gpu/items.py, which describes the kinds of item, and one launch's
+// arguments.
 #pragma once
 
 #include "../plan.h"

@@ -1,5 +1,5 @@
 // frame_kernels._cuda. It takes addresses and a stream, so it does not link against torch.
-// Only backends/cuda.py calls it, after checking every size and address.
+// Only backends/gpu/cuda.py calls it, after checking every size and address.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
@@ -12,6 +12,7 @@ namespace py = pybind11;
 PYBIND11_MODULE(_cuda, module) {
   using namespace fk::gpu;
   using fk::Index;
+  module.attr("sources") = FK_SOURCES;  // see backends/sources.py
   module.def(
       "launch",
       [](std::array<std::uintptr_t, 9> memory, std::array<int, 4> sizes, double strength,

@@ -1,5 +1,5 @@
 // An item with the memory that it may need. The other .cuh files have what a block does for each
-// kind of item, by the same names as backends/triton_kernel.
+// kind of item, by the same names as backends/gpu/triton_kernel.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -45,8 +45,8 @@ struct Work {
   char* const shared;
   const int thread;
 
-  __device__ const Layer& layer() const {
-    return reinterpret_cast<const Layer*>(arguments.words)[item.layer];
+  __device__ const LayerRecord& layer() const {
+    return reinterpret_cast<const LayerRecord*>(arguments.words)[item.layer];
   }
   __device__ const int* lines() const { return arguments.words + item.lines_at; }
   __device__ int first_column() const { return item.part * unit.span; }

@@ -10,17 +10,13 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 
 from frame_kernels.core.geometry import Bank, spans
-from frame_kernels.model.selection import Site
+from frame_kernels.core.modules import CONVOLUTIONS
+from frame_kernels.model.layer import Layer
 
 Holds = Literal["neither", "upper", "both"]
 _STRENGTH: tuple[Holds, ...] = ("neither", "upper", "both")
-_STANDARD = (
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
-)
 
 
 class Guarantee(NamedTuple):
@@ -30,7 +26,7 @@ class Guarantee(NamedTuple):
 
 def padding_of(module: nn.Module) -> list[tuple[int, int]]:
     """The pixels before and after each axis, read from where the layer's forward reads them."""
-    if not isinstance(module, _ConvNd):
+    if not isinstance(module, CONVOLUTIONS):
         return []
     if module.padding_mode == "zeros" and not isinstance(module.padding, str):
         return [(int(n), int(n)) for n in np.broadcast_to(module.padding, len(module.kernel_size))]
@@ -38,13 +34,13 @@ def padding_of(module: nn.Module) -> list[tuple[int, int]]:
     return list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
 
 
-def guarantee(site: Site, bank: Bank, sizes: Sequence[Sequence[int]]) -> Guarantee:
+def guarantee(layer: Layer, bank: Bank, sizes: Sequence[Sequence[int]]) -> Guarantee:
     """What holds for inputs of each of these sizes, or of any size if none is given."""
-    module = site.module
+    module = layer.module
     if _overrides_forward(module):
         return Guarantee("neither", "its class has its own forward, which may pad or rescale")
     verdicts = [Guarantee("both", "")]
-    axes = zip(padding_of(module), spans(bank, site.geometry), site.geometry.stride, strict=True)
+    axes = zip(padding_of(module), spans(bank, layer.geometry), layer.geometry.stride, strict=True)
     for axis, (padding, span, stride) in enumerate(axes):
         if not any(padding):
             if bank.taps[axis] > 1:
@@ -63,14 +59,14 @@ def guarantee(site: Site, bank: Bank, sizes: Sequence[Sequence[int]]) -> Guarant
     return min(verdicts, key=lambda verdict: (_STRENGTH.index(verdict.holds), not verdict.reason))
 
 
-def skips_pixels(site: Site, bank: Bank, sizes: Sequence[Sequence[int]]) -> bool:
+def skips_pixels(layer: Layer, bank: Bank, sizes: Sequence[Sequence[int]]) -> bool:
     """Whether some pixels meet no tap: between the windows, or beyond the last one."""
-    geometry = site.geometry
+    geometry = layer.geometry
     if bank.phases != geometry.stride:
         return True
-    if geometry.transposed or _overrides_forward(site.module):
+    if geometry.transposed or _overrides_forward(layer.module):
         return False
-    axes = zip(padding_of(site.module), spans(bank, geometry), geometry.stride, strict=True)
+    axes = zip(padding_of(layer.module), spans(bank, geometry), geometry.stride, strict=True)
     return any(
         (size[axis] + before + after - span - 1) % stride > after
         for axis, ((before, after), span, stride) in enumerate(axes)
@@ -86,7 +82,7 @@ def _cropped(bank: Bank, reason: str) -> Guarantee:
 def _overrides_forward(module: nn.Module) -> bool:
     return any(
         getattr(type(module), method, None) is not getattr(base, method, None)
-        for base in _STANDARD
+        for base in (nn.Linear, *CONVOLUTIONS)
         if isinstance(module, base)
         for method in ("forward", "_conv_forward")
     )

@@ -9,12 +9,13 @@ from torch import Tensor, nn
 
 from frame_kernels.analysis.spectrum import Operator
 from frame_kernels.core.geometry import grid_of
-from frame_kernels.core.job import Bounds
-from frame_kernels.model.selection import Site, find_sites
+from frame_kernels.core.job import Interval
+from frame_kernels.model.layer import Layer
+from frame_kernels.model.selection import find_layers
 from frame_kernels.regularizers.functional import gram_row_sums
 
 
-def certified_bounds(layer: nn.Module) -> Bounds:
+def certified_bounds(layer: nn.Module) -> Interval:
     """Gershgorin's (lower, upper) on the eigenvalues of the layer's smaller Gram matrix.
 
     Both hold on a circular grid of any size. With zero padding only the upper one does, and with
@@ -25,7 +26,7 @@ def certified_bounds(layer: nn.Module) -> Bounds:
     return gershgorin(*row_sums(operator))
 
 
-def frame_bounds(layer: nn.Module, input_size: int | Sequence[int] | None = None) -> Bounds:
+def frame_bounds(layer: nn.Module, input_size: int | Sequence[int] | None = None) -> Interval:
     """The smallest and the largest eigenvalue of the layer's smaller Gram on a circular grid.
 
     They are exact for that grid alone, and are no guarantee for another size or padding.
@@ -35,10 +36,10 @@ def frame_bounds(layer: nn.Module, input_size: int | Sequence[int] | None = None
         input_size: the size of its input, without batch and channels. A layer whose windows do
             not overlap, such as a Linear or a 1x1 convolution, needs none.
     """
-    site, operator = read_layer(layer)
-    grid = _checked_grid(input_size, operator, site.label)
+    found, operator = read_layer(layer)
+    grid = _checked_grid(input_size, operator, found.label)
     extremes = [(v.min().item(), v.max().item()) for v in operator.eigenvalues(grid)]
-    return Bounds(min(lower for lower, _ in extremes), max(upper for _, upper in extremes))
+    return Interval(min(lower for lower, _ in extremes), max(upper for _, upper in extremes))
 
 
 def row_sums(operator: Operator) -> tuple[Tensor, Tensor]:
@@ -46,26 +47,26 @@ def row_sums(operator: Operator) -> tuple[Tensor, Tensor]:
     return gram_row_sums(operator.weight, **operator.geometry._asdict())
 
 
-def gershgorin(diagonal: Tensor, radius: Tensor) -> Bounds:
-    return Bounds((diagonal - radius).min().item(), (diagonal + radius).max().item())
+def gershgorin(diagonal: Tensor, radius: Tensor) -> Interval:
+    return Interval((diagonal - radius).min().item(), (diagonal + radius).max().item())
 
 
-def read_layer(layer: nn.Module, device: torch.device | str = "cpu") -> tuple[Site, Operator]:
+def read_layer(layer: nn.Module, device: torch.device | str = "cpu") -> tuple[Layer, Operator]:
     """Raises unless `layer` is one layer, with a finite weight."""
     if not isinstance(layer, nn.Module):
         raise TypeError(
             f"layer must be a Linear, ConvNd or ConvTransposeNd module, not {type(layer).__name__}."
         )
-    site, *others = find_sites(layer)
-    if others or site.module is not layer:
+    found, *others = find_layers(layer)
+    if others or found.module is not layer:
         raise ValueError(
             f"{type(layer).__name__} is not a single layer; pass one of its layers, such as "
-            f"{site.name!r}, or use frame_report for all of them."
+            f"{found.name!r}, or use frame_report for all of them."
         )
-    operator = Operator.of(site, device)
+    operator = Operator.of(found, device)
     if not operator.weight.isfinite().all():
-        raise ValueError(f"{site.label} has a NaN or infinite weight; load an earlier checkpoint.")
-    return site, operator
+        raise ValueError(f"{found.label} has a NaN or infinite weight; load an earlier checkpoint.")
+    return found, operator
 
 
 def _checked_grid(

@@ -9,7 +9,7 @@ from frame_kernels.analysis.borders import guarantee, padding_of
 from frame_kernels.analysis.bounds import read_layer
 from frame_kernels.analysis.spectrum import Operator
 from frame_kernels.core.geometry import phase_pixels, spans, tap_steps
-from frame_kernels.model.selection import Site
+from frame_kernels.model.layer import Layer
 
 
 class NotAFrameError(ValueError):
@@ -35,11 +35,11 @@ def reconstruct(layer: nn.Module, output: Tensor) -> Tensor:
     if not isinstance(output, Tensor) or not output.is_floating_point():
         kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
         raise TypeError(f"output must be a floating-point tensor, not {kind}.")
-    site, operator = read_layer(layer, output.device)
+    found, operator = read_layer(layer, output.device)
     bank, geometry = operator.bank, operator.geometry
-    if reason := guarantee(site, bank, [geometry.stride]).reason:
+    if reason := guarantee(found, bank, [geometry.stride]).reason:
         raise ValueError(
-            f"{site.label} has no dual frame on a circular grid: {reason}. Use a ConvNd with "
+            f"{found.label} has no dual frame on a circular grid: {reason}. Use a ConvNd with "
             "padding_mode='circular' whose output size is its input size / stride."
         )
     axes = len(bank.kernel)
@@ -47,7 +47,7 @@ def reconstruct(layer: nn.Module, output: Tensor) -> Tensor:
     fits = output.ndim - axes in (1, 2) if axes else output.ndim >= 1
     if not fits or output.shape[-axes - 1] != channels or not output.numel():
         raise ValueError(
-            f"output has shape {tuple(output.shape)}, but {site.label} returns {channels} channels "
+            f"output has shape {tuple(output.shape)}, but {found.label} returns {channels} channels "
             f"followed by {axes} spatial axes; pass what the layer returned."
         )
     batch, size = output.shape[: -axes - 1], output.shape[output.ndim - axes :]
@@ -55,14 +55,14 @@ def reconstruct(layer: nn.Module, output: Tensor) -> Tensor:
     if layer.bias is not None:
         y = y - layer.bias.detach().to(y)[:, None]  # type: ignore[operator]
 
-    grid, image = _grid_and_image(site, operator, size)
+    grid, image = _grid_and_image(found, operator, size)
     before = [before for before, _ in padding_of(layer)]
     pixels = torch.from_numpy(phase_pixels(bank, geometry, grid, image, before)).flatten()
     pixels = pixels.to(y.device)
     if geometry.transposed:
         y = y[..., pixels]
     y = y.reshape(len(y), bank.groups, -1, *grid)
-    x = _solve(operator, y, torch.finfo(output.dtype).eps, site.label)
+    x = _solve(operator, y, torch.finfo(output.dtype).eps, found.label)
     if geometry.transposed:
         return x.reshape(*batch, -1, *grid).to(output.dtype)
     x = x.reshape(len(x), -1, len(pixels))
@@ -71,7 +71,7 @@ def reconstruct(layer: nn.Module, output: Tensor) -> Tensor:
 
 
 def _grid_and_image(
-    site: Site, operator: Operator, output_size: torch.Size
+    layer: Layer, operator: Operator, output_size: torch.Size
 ) -> tuple[list[int], list[int]]:
     """The cells per axis, and the pixels per axis on the side that the stride splits in phases."""
     geometry = operator.geometry
@@ -80,13 +80,13 @@ def _grid_and_image(
         # With no padding, the last window of a dilated kernel can reach beyond its own cell.
         return list(output_size), [
             cells * stride + (0 if any(padding) else max(0, span + 1 - stride))
-            for (cells, stride, span), padding in zip(axes, padding_of(site.module), strict=True)
+            for (cells, stride, span), padding in zip(axes, padding_of(layer.module), strict=True)
         ]
-    extras: tuple[int, ...] = getattr(site.module, "output_padding", ())
+    extras: tuple[int, ...] = getattr(layer.module, "output_padding", ())
     grid = [(n - e - span - 1) // s + 1 for (n, s, span), e in zip(axes, extras, strict=True)]
     if min(grid, default=1) < 1:
         raise ValueError(
-            f"output of size {tuple(output_size)} is smaller than the kernel of {site.label}; "
+            f"output of size {tuple(output_size)} is smaller than the kernel of {layer.label}; "
             "pass what the layer returned."
         )
     return grid, list(output_size)

@@ -10,23 +10,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from frame_kernels.core.geometry import Bank, Geometry, bank_of, tap_steps
-from frame_kernels.core.job import DEFAULT_BOUNDS, Term
-from frame_kernels.core.validation import check_weight
-from frame_kernels.model.selection import Site
+from frame_kernels.model.layer import Layer
 
 CHUNK_BYTES = 8 << 20  # of matrices at a time, or else one frequency's
 
 Indices = NDArray[np.int64]
-
-
-def whole_weight(site: Site, weight: Tensor) -> Tensor:
-    """The site's `weight`, checked, and gathered from all ranks if it is a DTensor."""
-    check_weight(weight, Term(site.label, site.geometry, DEFAULT_BOUNDS))
-    if hasattr(weight, "full_tensor"):
-        from frame_kernels.runtime.dtensor import Gather  # slow to import
-
-        weight = Gather.apply(weight)
-    return weight
 
 
 class Operator(NamedTuple):
@@ -37,10 +25,10 @@ class Operator(NamedTuple):
     bank: Bank
 
     @classmethod
-    def of(cls, site: Site, device: torch.device | str = "cpu") -> "Operator":
+    def of(cls, layer: Layer, device: torch.device | str = "cpu") -> "Operator":
         with torch.no_grad():
-            weight = whole_weight(site, site.weight()).detach().to(device).double()
-        return cls(weight, site.geometry, bank_of(weight.shape, site.geometry))
+            weight = layer.whole(layer.weight()).detach().to(device).double()
+        return cls(weight, layer.geometry, bank_of(weight.shape, layer.geometry))
 
     def matrix(self) -> Tensor:
         """``[group, row, column]`` of a layer with one tap: real, and so at every frequency."""

@@ -1,8 +1,8 @@
 """Chooses a back end.
 
 Each is a module with ``check(device)``, which raises `Unavailable` if it cannot run there, and
-``prepare(plan) -> Launch``. None of them knows about stride, dilation or sides. Those for GPUs also
-have ``scale(flat, factor)``, which multiplies a gradient in place unless the factor is 1.
+``prepare(plan) -> Launch``. Those for GPUs also have ``scale(flat, factor)``, which multiplies a
+gradient in place unless the factor is 1.
 """
 
 import functools
@@ -10,46 +10,65 @@ import importlib
 import warnings
 from collections.abc import Callable
 from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Launch, Plan
 
-_MODULES = {
-    "triton": "gpu.triton_launch",
-    "cuda": "gpu.cuda",
-    "cpu": "cpu",
-    "torch": "pytorch.launch",
+
+class Backend(NamedTuple):
+    module: str
+    device_type: str | None  # on which "auto" considers it; None for all
+    forms: tuple[Form, ...]
+
+
+BACKENDS = {  # best first
+    "triton": Backend("gpu.triton_launch", "cuda", ("hinge",)),
+    "cuda": Backend("gpu.cuda", "cuda", ("hinge",)),
+    "cpu": Backend("cpu", "cpu", ("hinge", "distance")),
+    "torch": Backend("pytorch.launch", None, ("hinge", "distance")),
 }
-_GPU = ("triton", "cuda")
-_FUSED = {"cuda": _GPU, "cpu": ("cpu",)}  # by device type, best first
 
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
     """The names of the back ends that can run on `device`, best first."""
     device = torch.empty(0, device=device).device  # "cuda" gains its index
-    return [name for name in _candidates(device) if not _obstacle(name, device, torch.float32)]
+    return [
+        name
+        for name in _candidates(device)
+        if not _obstacle(name, device, torch.float32, precision())
+    ]
+
+
+def resolve(name: str, device: torch.device, dtype: torch.dtype, form: Form = "hinge") -> str:
+    """The back end that `name` stands for. Raises if it cannot run."""
+    if name == "auto":
+        return _best(device, dtype, form)
+    if form not in BACKENDS[name].forms:
+        raise RuntimeError(f"backend {name!r} computes only the frame penalty; use 'torch'.")
+    if why := _obstacle(name, device, dtype, precision()):
+        raise RuntimeError(f"backend {name!r} cannot run on {device}: {why}. Use backend='auto'.")
+    return name
 
 
 def prepare(name: str, plan: Plan) -> tuple[str, Launch]:
-    """The back end that `name` stands for, and its launch for `plan`."""
-    if plan.squared and name in _GPU:
-        raise RuntimeError(f"backend {name!r} computes only the frame penalty; use 'torch'.")
-    if name == "auto":
-        name = "torch" if plan.squared and plan.device.type != "cpu" else _best(plan)
-    elif obstacle := _obstacle(name, plan.device, plan.dtype):
-        raise RuntimeError(
-            f"backend {name!r} cannot run on {plan.device}: {obstacle}. Use backend='auto'."
-        )
+    name = resolve(name, plan.device, plan.dtype, plan.form)
     return name, _module(name).prepare(plan)
+
+
+def precision() -> str:
+    """The setting that chooses the GPU kernels' operands. Each has its own self-check."""
+    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined, no-any-return]
 
 
 def scaler(name: str) -> Callable[[Tensor, Tensor], object]:
     """How back end `name` multiplies a flat gradient by a scalar tensor, in place."""
-    return _module(name).scale if name in _GPU else _scale
+    return getattr(_module(name), "scale", _scale)
 
 
 def _scale(flat: Tensor, factor: Tensor) -> None:
@@ -57,33 +76,34 @@ def _scale(flat: Tensor, factor: Tensor) -> None:
         flat.mul_(factor)
 
 
-def _candidates(device: torch.device) -> tuple[str, ...]:
-    return (*_FUSED.get(device.type, ()), "torch")
+def _candidates(device: torch.device, form: Form = "hinge") -> list[str]:
+    here = (device.type, None)
+    return [name for name, x in BACKENDS.items() if x.device_type in here and form in x.forms]
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"{__package__}.{_MODULES[name]}")
+    return importlib.import_module(f"{__package__}.{BACKENDS[name].module}")
 
 
 @functools.cache
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _obstacle(name: str, device: torch.device, dtype: torch.dtype, _precision: str) -> str | None:
     try:
         _module(name).check(device)
-        if name in _GPU:
-            self_check(_module(name).prepare, device, dtype)
+        if BACKENDS[name].module.startswith("gpu."):
+            self_check(_module(name), device, dtype)
     except Unavailable as error:
         return str(error)
     return None
 
 
-def _best(plan: Plan) -> str:
+def _best(device: torch.device, dtype: torch.dtype, form: Form) -> str:
     reasons = ""
-    for name in _candidates(plan.device):
-        if not (obstacle := _obstacle(name, plan.device, plan.dtype)):
+    for name in _candidates(device, form):
+        if not (obstacle := _obstacle(name, device, dtype, precision())):
             break
         reasons += f" {name!r} cannot run: {obstacle}."
     if reasons:
-        _warn_once(f"frame_kernels is falling back to {name!r} on {plan.device}.{reasons}")
+        _warn_once(f"frame_kernels is falling back to {name!r} on {device}.{reasons}")
     return name
 
 

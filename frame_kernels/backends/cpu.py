@@ -4,7 +4,6 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from frame_kernels.backends import native
 from frame_kernels.backends.records import Addresses, Table, buffer_addresses, three_axes, words
 from frame_kernels.backends.transforms import dead_zone, point_count, transform
 from frame_kernels.core.geometry import Bank
-from frame_kernels.core.plan import Buffers, Launch, Layer, Plan, check_workspace, round_up
+from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan, check_workspace, round_up
 
 _KEPT_WORKSPACE = 256 << 20  # bytes for every 8 threads; a larger one is freed after each call
 _LONGEST_TRANSFORM = 1024  # taps on one axis; the matrices grow with its square
@@ -60,11 +59,7 @@ def instruction_set() -> str:
 
 def prepare(plan: Plan) -> Launch:
     copied = [plan.dtype != plan.real or _needs_dense_copy(layer) for layer in plan.layers]
-    layers = tuple(
-        layer._replace(strides=layer.gradient_strides) if copy else layer  # as a copy has them
-        for layer, copy in zip(plan.layers, copied, strict=True)
-    )
-    plan, copies = replace(plan, layers=layers), any(copied)
+    plan, copies = plan.cloned([i for i, copy in enumerate(copied) if copy]), any(copied)
     table = Table(plan)
     methods_at = table.add(words([_method(layer, plan.real, table) for layer in plan.layers]))
     kernel = native.load("_cpu").Kernel(
@@ -74,7 +69,7 @@ def prepare(plan: Plan) -> Launch:
         plan.row_count,
         plan.gradient_size * plan.real.itemsize,
         plan.real == torch.float64,
-        plan.squared,
+        plan.form == "distance",
         instruction_set(),
     )
     for index, layer in enumerate(plan.layers):
@@ -97,7 +92,7 @@ def prepare(plan: Plan) -> Launch:
     return launch
 
 
-def _needs_dense_copy(layer: Layer) -> bool:
+def _needs_dense_copy(layer: LayerPlan) -> bool:
     """Where following bounds couple groups, the kernel reads weight and gradient side by side."""
     return layer.follows and layer.bank.groups > 1 and layer.strides != layer.gradient_strides
 
@@ -111,7 +106,7 @@ def _workspace(size: int, threads: int) -> Tensor:
     return workspace
 
 
-def _method(layer: Layer, real: torch.dtype, table: Table) -> MethodRecord:
+def _method(layer: LayerPlan, real: torch.dtype, table: Table) -> MethodRecord:
     """The cheaper of the direct and the tiled method, with the tables that it needs."""
     bank, size = layer.bank, math.prod(layer.shape)
     direct, tiled = _direct_cost(bank), _tiled_cost(bank)

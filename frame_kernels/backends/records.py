@@ -1,19 +1,18 @@
 """A plan as one array of 64-bit words, in the layout of ``csrc/plan.h``, for compiled kernels."""
 
-import struct
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, get_type_hints
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from frame_kernels.core.geometry import Bank
-from frame_kernels.core.plan import Buffers, Layer, Plan
+from frame_kernels.core.plan import Buffers, LayerPlan, Plan
 
 
 class LayerRecord(NamedTuple):
-    """``struct Layer``. Fields that end in `_at` are positions in the table."""
+    """``struct LayerRecord``. Fields that end in `_at` are positions in the table."""
 
     groups: int
     rows: int
@@ -42,14 +41,11 @@ class LayerRecord(NamedTuple):
     follows: int
 
 
-def words(records: Iterable[Sequence[float]]) -> NDArray[np.int64]:
-    """Records of ints and floats as C structs of int64_t and double."""
-    packed = b"".join(
-        struct.pack("d" if isinstance(field, float) else "q", field)
-        for record in records
-        for field in record
-    )
-    return np.frombuffer(packed, np.int64)
+def words(records: Sequence[NamedTuple]) -> NDArray[np.int64]:
+    """Records of one type as C structs: an int64_t for each int, and a double for each float."""
+    types = get_type_hints(type(records[0]))
+    layout = [(name, {int: np.int64, float: np.float64}[kind]) for name, kind in types.items()]
+    return np.array(list(records), layout).view(np.int64)
 
 
 class Table:
@@ -73,7 +69,7 @@ class Table:
     def array(self) -> NDArray[np.int64]:
         return np.concatenate([self._layers, *self._arrays])
 
-    def _record(self, layer: Layer) -> LayerRecord:
+    def _record(self, layer: LayerPlan) -> LayerRecord:
         bank = layer.bank
         taps = three_axes(bank.taps)
         weight = bank.addressing(layer.strides)
@@ -120,7 +116,7 @@ def buffer_addresses(buffers: Buffers) -> list[int]:
     return [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
 
 
-def _check_storage(layer: Layer, weight: Tensor) -> None:
+def _check_storage(layer: LayerPlan, weight: Tensor) -> None:
     end = weight.storage_offset() + layer.last_offset + 1
     if end * weight.itemsize > weight.untyped_storage().nbytes():
         raise ValueError(

@@ -3,7 +3,7 @@
 import argparse
 import pickle
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +11,10 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from frame_kernels.core.modules import PARALLEL_WRAPPED, WRAPPED
+from frame_kernels.core.validation import few
+
 _NESTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
-_WRAPPERS = ("module", "_orig_mod")  # DataParallel and DDP; torch.compile
 
 
 class LoadError(ValueError):
@@ -32,7 +34,7 @@ def read_state(path: Path) -> dict[str, Tensor]:
     if not tensors:
         raise LoadError(
             f"{path} has no state dict at its top or under any of {', '.join(_NESTS)}; its keys "
-            f"are {_few(list(state))}. Save model.state_dict() under one of those."
+            f"are {few(list(state), 3)}. Save model.state_dict() under one of those."
         )
     return tensors
 
@@ -46,7 +48,7 @@ def renamed(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     prefixes = [p for p in prefixes if sum(p + name in saved for name in own) > len(own) / 2]
     if len(prefixes) > 1 and "" not in prefixes:
         raise LoadError(
-            f"the checkpoint holds several models, under {_few(prefixes)}; save one of them alone."
+            f"the checkpoint holds several models, under {few(prefixes, 3)}; save one of them alone."
         )
     prefix = min(prefixes, key=len, default="")
     inner = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}
@@ -58,8 +60,8 @@ def misfit(state: Mapping[str, Tensor], model: nn.Module) -> str:
     own = model.state_dict()
     missing = [name for name in own if name not in state and "num_batches_tracked" not in name]
     extra = [name for name in state if name not in own]
-    problems = [f"it lacks {_few(missing)}"] if missing else []
-    problems += [f"the model has no {_few(extra)}"] if extra else []
+    problems = [f"it lacks {few(missing, 3)}"] if missing else []
+    problems += [f"the model has no {few(extra, 3)}"] if extra else []
     problems += [
         f"{name!r} has shape {tuple(state[name].shape)}, not {tuple(own[name].shape)}"
         for name in reshaped(state, model)[:1]
@@ -101,9 +103,4 @@ def _read(path: Path) -> Any:
 
 
 def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def _few(names: Collection[object]) -> str:
-    shown = ", ".join(map(repr, list(names)[:3])) or "none"
-    return f"{shown} and {len(names) - 3} more" if len(names) > 3 else shown
+    return ".".join(part for part in name.split(".") if part not in (*WRAPPED, PARALLEL_WRAPPED))

@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import importlib.util
 import sys
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -13,6 +12,7 @@ import torch
 from rich.console import Console
 from torch import Tensor, nn
 
+from frame_kernels.core import timing
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
 from frame_kernels.core.validation import checked_bounds
 from frame_kernels.regularizers.frame import FrameRegularizer
@@ -143,11 +143,9 @@ def _example(
 def _seconds(regularizer: FrameRegularizer, model: nn.Module, device: torch.device) -> float:
     """The fastest of a few calls of the penalty with its gradient; the first one plans."""
     model.requires_grad_()
-    times = []
-    for _ in range(_TIMED_CALLS):
+
+    def call() -> None:
         model.zero_grad()
-        start = time.perf_counter()
         regularizer().backward()
-        torch.get_device_module(device).synchronize(device)
-        times.append(time.perf_counter() - start)
-    return min(times)
+
+    return min(timing.seconds(call, device) for _ in range(_TIMED_CALLS))

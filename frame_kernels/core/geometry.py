@@ -5,7 +5,7 @@ This is the only module that knows about stride, dilation, transposition and sid
 
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch.nn.functional as F
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Side = Literal["auto", "input", "output"]
+SIDES = get_args(Side)
 
 
 class Geometry(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from frame_kernels.core.geometry import Geometry
 
 BackendName = Literal["auto", "triton", "cuda", "cpu", "torch"]
+Form = Literal["hinge", "distance"]
 
 
 class Bounds(NamedTuple):
@@ -22,21 +23,28 @@ class Bounds(NamedTuple):
         return (self.lower + self.upper) / 2
 
 
+class Interval(NamedTuple):
+    """Measured or proved limits of the eigenvalues."""
+
+    lower: float
+    upper: float
+
+
 DEFAULT_BOUNDS = Bounds(0.25, 0.5)
 
 
-class Term(NamedTuple):
+class LayerSpec(NamedTuple):
     """One weight's part in a job."""
 
     label: str  # how errors name it: "weight", "layer 'head.fc'"
     geometry: Geometry
     bounds: Bounds
     follows: bool = False  # the bounds are scaled until the mean diagonal lies midway between them
-    pull: float = 1.0  # multiplies the term in a "log" total
+    pull: float = 1.0  # multiplies its term in a "log" total
 
 
 class Job(NamedTuple):
-    """The terms to evaluate, and the form of the result.
+    """The specs to evaluate, and the form of the result.
 
     ======== ================ =================================================
     output   shape            value
@@ -44,20 +52,20 @@ class Job(NamedTuple):
     sum      []               strength * sum of R
     scaled   []               strength * sum of R / (rows * lags)
     log      []               strength * sum of pull * log1p(R / (rows * lags))
-    layers   [terms]          each R
+    layers   [layers]         each R
     rows     [2, total rows]  every diagonal, then every radius
     ======== ================ =================================================
 
-    With `squared`, a radius sums squares in place of magnitudes, and R is the mean over the rows
+    In the form "distance" a radius sums squares in place of magnitudes, and R is the rows' mean
     of ``(diagonal - lower)**2 + radius``: the squared distance of the Gram from ``lower * I``.
     """
 
-    terms: tuple[Term, ...]
+    specs: tuple[LayerSpec, ...]
     output: Literal["sum", "scaled", "log", "layers", "rows"]
     backend: BackendName
-    squared: bool = False
+    form: Form = "hinge"
 
     def only(self, indices: Sequence[int]) -> "Job":
-        """The same job for some of its terms."""
-        terms = tuple([self.terms[index] for index in indices])
-        return Job(terms, self.output, self.backend, self.squared)
+        """The same job for some of its specs."""
+        specs = tuple([self.specs[index] for index in indices])
+        return Job(specs, self.output, self.backend, self.form)

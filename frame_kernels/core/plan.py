@@ -1,7 +1,7 @@
 """A job applied to weights of known shapes: what every back end is handed."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from frame_kernels.core import gradient_pool
 from frame_kernels.core.geometry import Bank, bank_of
-from frame_kernels.core.job import Bounds, Job, Term
+from frame_kernels.core.job import Bounds, Form, Job, LayerSpec
 
 MEMORY_BUDGET = 1 << 30
 """Bytes of GPU workspace for one launch, and of gradient kept from forward to backward."""
@@ -22,20 +22,12 @@ GRADIENT_BLOCK = 256
 """Each layer's gradient starts at a multiple of this, so one multiply can scale layers apart."""
 
 
-class Share(NamedTuple):
-    """A layer adds ``pull * log1p(share * R)`` to the total; without a ceiling, no log1p."""
-
-    share: float
-    pull: float
-    ceiling: bool
-
-
-class Layer(NamedTuple):
+class LayerPlan(NamedTuple):
     label: str
     bank: Bank
     bounds: Bounds
     follows: bool
-    share: float  # with the next two, its `Share`
+    share: float  # it adds pull * log1p(share * R) to the total; with no ceiling, no log1p
     pull: float
     ceiling: bool
     shape: tuple[int, ...]
@@ -71,16 +63,27 @@ Launch = Callable[[Sequence[Tensor], Buffers, float], None]
 class Plan:
     """Layers that share a device and a dtype."""
 
-    layers: tuple[Layer, ...]
+    layers: tuple[LayerPlan, ...]
     device: torch.device
     dtype: torch.dtype
-    squared: bool
+    form: Form
     row_count: int
     gradient_size: int
 
     @cached_property
     def real(self) -> torch.dtype:
         return result_dtype(self.dtype)
+
+    def gradients_in(self, flat: Tensor) -> list[Tensor | None]:
+        return [x.gradient_in(flat) if x.gradient_start >= 0 else None for x in self.layers]
+
+    def cloned(self, indices: Container[int]) -> "Plan":
+        """The plan for when these layers' weights are replaced by dense clones."""
+        layers = [
+            layer._replace(strides=layer.gradient_strides) if index in indices else layer
+            for index, layer in enumerate(self.layers)
+        ]
+        return replace(self, layers=tuple(layers))
 
     def buffers(self, gradient: bool, coefficients: Tensor | None = None) -> Buffers:
         def empty(*shape: int) -> Tensor:
@@ -96,10 +99,11 @@ def result_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def share_of(job: Job, term: Term, bank: Bank) -> Share:
+def share_of(job: Job, spec: LayerSpec, bank: Bank) -> tuple[float, float, bool]:
+    """The share, the pull and the ceiling of `LayerPlan`."""
     share = 1 / (bank.rows * bank.lags) if job.output in ("scaled", "log") else 1.0
     ceiling = job.output == "log"
-    return Share(share, term.pull if ceiling else 1.0, ceiling)
+    return share, spec.pull if ceiling else 1.0, ceiling
 
 
 def round_up(size: int, multiple: int) -> int:
@@ -119,17 +123,17 @@ def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Pl
     dtype = weights[0].dtype
     layers = []
     rows = elements = 0
-    for term, weight, want in zip(job.terms, weights, wanted, strict=True):
-        bank = bank_of(weight.shape, term.geometry)
+    for spec, weight, want in zip(job.specs, weights, wanted, strict=True):
+        bank = bank_of(weight.shape, spec.geometry)
         entries = bank.groups * bank.rows * (bank.rows + bank.columns) * bank.lags
-        check_workspace(term.label, entries * result_dtype(dtype).itemsize)
+        check_workspace(spec.label, entries * result_dtype(dtype).itemsize)
         layers.append(
-            Layer(
-                term.label,
+            LayerPlan(
+                spec.label,
                 bank,
-                term.bounds,
-                term.follows,
-                *share_of(job, term, bank),
+                spec.bounds,
+                spec.follows,
+                *share_of(job, spec, bank),
                 tuple(weight.shape),
                 weight.stride(),
                 torch.empty_like(weight, device="meta").stride(),
@@ -139,4 +143,4 @@ def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Pl
         )
         rows += bank.groups * bank.rows
         elements += round_up(weight.numel(), GRADIENT_BLOCK) if want else 0
-    return Plan(tuple(layers), weights[0].device, dtype, job.squared, rows, elements)
+    return Plan(tuple(layers), weights[0].device, dtype, job.form, rows, elements)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frame_kernels.core.geometry import bank_of
-from frame_kernels.core.job import Bounds, Job
+from frame_kernels.core.job import Bounds, Form, Job
 from frame_kernels.core.plan import result_dtype, share_of
 
 LEAST_SCALE = 0.01
@@ -35,13 +35,13 @@ def gram(bank: Tensor) -> Tensor:
     return lagged.reshape(rows, groups, rows, -1).permute(1, 2, 0, 3)
 
 
-def row_sums(bank: Tensor, squared: bool = False) -> Tensor:
+def row_sums(bank: Tensor, form: Form = "hinge") -> Tensor:
     """``[2, groups * rows]``: the diagonal and the radius."""
     z = gram(bank)
     _, rows, _, lags = z.shape
     centre = torch.arange(lags, device=z.device) == lags // 2
     z = z.masked_fill(torch.eye(rows, dtype=torch.bool, device=z.device)[..., None] & centre, 0)
-    radius = (z.square() if squared else z.abs()).sum((2, 3))
+    radius = (z.square() if form == "distance" else z.abs()).sum((2, 3))
     return torch.stack([bank.flatten(2).square().sum(2), radius]).flatten(1)
 
 
@@ -70,10 +70,10 @@ def excess_of(diagonal: Tensor, radius: Tensor, bounds: Bounds, follows: bool = 
 
 
 def hinge(
-    diagonal: Tensor, radius: Tensor, bounds: Bounds, squared: bool = False, follows: bool = False
+    diagonal: Tensor, radius: Tensor, bounds: Bounds, form: Form = "hinge", follows: bool = False
 ) -> Tensor:
     """Each row's penalty. R is their mean."""
-    if squared:
+    if form == "distance":
         return (diagonal - bounds.lower).square() + radius
     return excess_of(diagonal, radius, bounds, follows).squares()
 
@@ -88,12 +88,12 @@ def evaluate(job: Job, weights: Sequence[Tensor], strength: float) -> Tensor:
     """The result of `job`, for weights that share a device and a dtype."""
     results = []
     with torch.autocast(weights[0].device.type, enabled=False):
-        for term, weight in zip(job.terms, weights, strict=True):
-            bank = bank_of(weight.shape, term.geometry)
-            sums = row_sums(bank.gather(weight.to(result_dtype(weight.dtype))), job.squared)
+        for spec, weight in zip(job.specs, weights, strict=True):
+            bank = bank_of(weight.shape, spec.geometry)
+            sums = row_sums(bank.gather(weight.to(result_dtype(weight.dtype))), job.form)
             if job.output != "rows":
-                penalty = hinge(sums[0], sums[1], term.bounds, job.squared, term.follows).mean()
-                sums = weighted(penalty, *share_of(job, term, bank))
+                penalty = hinge(sums[0], sums[1], spec.bounds, job.form, spec.follows).mean()
+                sums = weighted(penalty, *share_of(job, spec, bank))
             results.append(sums)
     if job.output == "rows":
         return torch.cat(results, 1)

@@ -2,17 +2,16 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import get_args
 
 import torch
 from torch import Tensor
 
-from frame_kernels.core.geometry import Geometry, Side
-from frame_kernels.core.job import BackendName, Bounds, Term
+from frame_kernels.core.geometry import SIDES, Geometry, Side
+from frame_kernels.core.job import BackendName, Bounds
 
 DTYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
-_SIDES = get_args(Side)
 _BACKENDS = get_args(BackendName)
 
 
@@ -57,8 +56,8 @@ def checked_geometry(
     _check_shaped(weight, label)
     if not isinstance(groups, numbers.Integral) or groups < 1:
         raise ValueError(f"groups must be an integer of at least 1, not {groups!r}.")
-    if side not in _SIDES:
-        raise ValueError(f"side must be one of {_SIDES}, not {side!r}.")
+    if side not in SIDES:
+        raise ValueError(f"side must be one of {SIDES}, not {side!r}.")
     axes = weight.ndim - 2
     return Geometry(
         _per_axis(stride, axes, "stride", label),
@@ -69,14 +68,14 @@ def checked_geometry(
     )
 
 
-def check_weight(weight: Tensor, term: Term) -> None:
-    """Raises unless `weight` is a dense floating-point tensor with values, that fits `term`."""
-    check_form(weight, term.geometry, term.label)
+def check_weight(weight: Tensor, geometry: Geometry, label: str) -> None:
+    """Raises unless `weight` is a dense floating-point tensor with values, that fits `geometry`."""
+    check_kind(weight, geometry, label)
     if weight.is_meta:
-        raise ValueError(f"{term.label} is on the meta device and has no values; load them first.")
+        raise ValueError(f"{label} is on the meta device and has no values; load them first.")
 
 
-def check_form(weight: Tensor, geometry: Geometry, label: str) -> None:
+def check_kind(weight: Tensor, geometry: Geometry, label: str) -> None:
     """`check_weight` for a weight that need not have been loaded yet."""
     _check_shaped(weight, label)
     if weight.is_quantized:
@@ -103,6 +102,12 @@ def check_form(weight: Tensor, geometry: Geometry, label: str) -> None:
 
 def is_sharded(weight: Tensor) -> bool:
     return type(weight).__name__ == "DTensor"  # by name: importing the class takes a second
+
+
+def few(names: Collection[object], most: int) -> str:
+    """A list for a message, cut short."""
+    shown = ", ".join(map(repr, list(names)[:most])) or "none"
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown
 
 
 def _check_shaped(weight: Tensor, label: str) -> None:

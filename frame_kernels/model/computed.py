@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -43,7 +44,8 @@ def current_weight(module: nn.Module, attribute: str, label: str) -> Any:
         return module._parameters[attribute]
     if (parametrization := _parametrization(module, attribute)) is not None:
         if torch.compiler.is_dynamo_compiling():
-            return _traced_in_eval_mode(parametrization)
+            # Dynamo 2.11 cannot copy a module. It only simulates the writes, which cancel out.
+            return call_in_eval_mode(parametrization)
         return snapshot(parametrization)()
     if hooks := _hooks(module, attribute):
         tensors = _Tensors(module)
@@ -82,21 +84,20 @@ class _Tensors:
             setattr(self, name, None if buffer is None else buffer.clone())
 
 
-def _traced_in_eval_mode(module: nn.Module) -> Any:
-    """Dynamo 2.11 cannot copy a module. It only simulates these writes, and they cancel out."""
+def call_in_eval_mode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    """Not through ``eval()``, whose overrides can merge or freeze weights."""
     training = [part for part in module.modules() if part.training]
     try:
         for part in training:
             part.training = False
-        return module()
+        return module(*args, **kwargs)
     finally:
         for part in training:
             part.training = True
 
 
-def _parametrization(module: nn.Module, attribute: str) -> nn.Module | None:
-    parametrizations = module._modules.get("parametrizations")
-    return None if parametrizations is None else parametrizations._modules.get(attribute)
+def _parametrization(module: Any, attribute: str) -> nn.Module | None:
+    return module.parametrizations[attribute] if is_parametrized(module, attribute) else None
 
 
 def _hooks(module: nn.Module, attribute: str) -> list[Callable[..., None]]:

@@ -16,30 +16,30 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils.checkpoint import checkpoint
 
+from frame_kernels.core.shards import Gather, Scatter
 from frame_kernels.model.computed import Lookup, snapshot
-from frame_kernels.model.selection import Site
-from frame_kernels.runtime.dtensor import Gather, Scatter
+from frame_kernels.model.layer import Layer
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
-def weights_of(sites: Sequence[Site]) -> list[Tensor]:
+def weights_of(layers: Sequence[Layer]) -> list[Tensor]:
     shards = _shards()
 
     def lookup(module: nn.Module, name: str, parameter: Tensor) -> Tensor:
         return shards.get((module, name), parameter)
 
-    return [_weight(site, lookup) for site in sites]
+    return [_weight(layer, lookup) for layer in layers]
 
 
-def _weight(site: Site, lookup: Lookup) -> Tensor:
-    parameter = site.module._parameters.get(site.attribute)
-    if parameter is not None and site.third is None:
-        return lookup(site.module, site.attribute, parameter)
+def _weight(layer: Layer, lookup: Lookup) -> Tensor:
+    parameter = layer.module._parameters.get(layer.attribute)
+    if parameter is not None and layer.third is None:
+        return lookup(layer.module, layer.attribute, parameter)
     # A computed weight is made whole, sharded at once, and made again in backward.
-    site = replace(site, module=snapshot(site.module, lookup))
-    sharded = [source for source in site.sources() if isinstance(source, DTensor)]
+    layer = replace(layer, module=snapshot(layer.module, lookup))
+    sharded = [source for source in layer.sources() if isinstance(source, DTensor)]
     if not sharded:
-        return site.weight()
+        return layer.weight()
     like = sharded[0]
     layout = like.device_mesh, [p if p.is_replicate() else Shard(0) for p in like.placements]
 
@@ -47,7 +47,7 @@ def _weight(site: Site, lookup: Lookup) -> Tensor:
         return Gather.apply(parameter) if any(parameter is s for s in sharded) else parameter
 
     def compute() -> Any:
-        whole = replace(site, module=snapshot(site.module, gather)).weight()
+        whole = replace(layer, module=snapshot(layer.module, gather)).weight()
         return Scatter.apply(whole, layout)
 
     weight: Tensor = checkpoint(compute, use_reentrant=False, preserve_rng_state=False)

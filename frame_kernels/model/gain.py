@@ -3,7 +3,8 @@
 import itertools
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
+
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def normalised_layers(model: nn.Module) -> set[nn.Module]:
@@ -19,6 +20,6 @@ def normalised_layers(model: nn.Module) -> set[nn.Module]:
         for child, after in itertools.pairwise([*parent._modules.values(), None]):
             if child is not None:
                 width = getattr(child, "out_channels", getattr(child, "out_features", None))
-                follows = isinstance(after, _BatchNorm) and after.num_features == width
+                follows = isinstance(after, _BATCH_NORMS) and after.num_features == width
                 (normalised if follows else bare).add(child)
     return normalised - bare

@@ -1,66 +1,40 @@
-"""Finds the layers of a model that a regularizer covers."""
+"""Finds the layers of a model that a regularizer covers, and the bounds given for each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.validation import check_form, checked_geometry, is_sharded
-from frame_kernels.model.computed import current_weight, sources
-
-_CONVOLUTIONS = (
-    *(nn.Conv1d, nn.Conv2d, nn.Conv3d),
-    *(nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d),
+from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds
+from frame_kernels.core.modules import CONVOLUTIONS, PARALLEL, PARALLEL_WRAPPED, WRAPPED
+from frame_kernels.core.validation import (
+    check_kind,
+    checked_bounds,
+    checked_geometry,
+    few,
+    is_sharded,
 )
-# Where torch.compile, activation checkpointing and FSDP keep the module that they wrap.
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
-_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+from frame_kernels.model.layer import Layer
 
+GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
 Rule = str | type[nn.Module] | Callable[[str, nn.Module], bool]
 Selection = Rule | Sequence[Rule]
 """A name pattern, a module type or a predicate of (name, module); or a list of alternatives."""
 
 
-@dataclass(frozen=True, slots=True)
-class Site:
-    """One covered weight of a model."""
-
-    name: str
-    module: nn.Module
-    geometry: Geometry
-    attribute: str = "weight"
-    third: int | None = None  # of attention's packed query, key and value projections
-
-    @property
-    def label(self) -> str:
-        return f"layer {self.name or type(self.module).__name__!r}"
-
-    def weight(self) -> Tensor:
-        """The weight as the layer would use it now."""
-        weight: Tensor | None
-        weight = self.module._parameters.get(self.attribute)  # __getattr__ is 10 times slower
-        if weight is None:
-            weight = current_weight(self.module, self.attribute, self.label)
-        return weight if self.third is None else weight.chunk(3)[self.third]
-
-    def sources(self) -> list[Tensor]:
-        """The parameters that the weight is, or is computed from."""
-        return sources(self.module, self.attribute)
-
-
 class Survey(NamedTuple):
-    sites: list[Site]
+    layers: list[Layer]
     passed_over: dict[str, str]  # the reason, by name
 
 
-def find_sites(model: nn.Module, layers: Selection = "*", exclude: Selection = ()) -> list[Site]:
+def find_layers(model: nn.Module, layers: Selection = "*", exclude: Selection = ()) -> list[Layer]:
     """The selected layers, in order; a tied weight once."""
-    return survey(model, layers, exclude).sites
+    return survey(model, layers, exclude).layers
 
 
 def survey(model: nn.Module, layers: Selection, exclude: Selection) -> Survey:
@@ -68,45 +42,71 @@ def survey(model: nn.Module, layers: Selection, exclude: Selection) -> Survey:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
     modules = list(_named_modules(model, ""))
-    found = [site for name, module in modules for site in _sites_in(name, module)]
+    found = [layer for name, module in modules for layer in _layers_in(name, module)]
     if not found:
         raise ValueError(
             f"model ({type(model).__name__}) has no Linear, ConvNd or ConvTransposeNd layer; "
             "pass a module that holds one, before scripting or exporting it."
         )
     others = _other_matrices(modules, found)
-    check_rule("layers", layers, [site.name for site in found])
-    check_rule("exclude", exclude, [*(site.name for site in found), *others])
+    _check_rule("layers", layers, [layer.name for layer in found])
+    _check_rule("exclude", exclude, [*(layer.name for layer in found), *others])
 
-    excluded = {_identity(site): site.name for site in found if matches(exclude, site)}
-    covered: dict[object, Site] = {}
+    excluded = {_identity(layer): layer.name for layer in found if _matches(exclude, layer)}
+    covered: dict[object, Layer] = {}
     reasons = {}
-    for site in found:
-        identity = _identity(site)
+    for layer in found:
+        identity = _identity(layer)
         if identity in excluded:
-            reasons[site.name] = "excluded"
-        elif not matches(layers, site):
-            reasons[site.name] = "not selected"
+            reasons[layer.name] = "excluded"
+        elif not _matches(layers, layer):
+            reasons[layer.name] = "not selected"
         elif identity in covered:
-            reasons[site.name] = f"tied to {covered[identity].name!r}"
+            reasons[layer.name] = f"tied to {covered[identity].name!r}"
         else:
-            covered[identity] = _checked(site)
+            covered[identity] = _checked(layer)
     if not covered:
         raise ValueError(
             f"layers={layers!r} and exclude={exclude!r} leave no layer; "
-            f"choose among {_some([site.name for site in found])}."
+            f"choose among {few([layer.name for layer in found], 5)}."
         )
     return Survey(list(covered.values()), reasons | others)
 
 
-def matches(selection: Selection, site: Site) -> bool:
+def given_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> Mapping[int, Bounds | None]:
+    """By the layer's index, for the layers that `bounds` names."""
+    if bounds is None:
+        return {}
+    if not isinstance(bounds, Mapping):
+        return dict.fromkeys(range(len(layers)), checked_bounds(bounds))
+    chosen: dict[int, Bounds | None] = {}
+    for rule, pair in bounds.items():
+        _check_rule("bounds", rule, [layer.name for layer in layers])
+        checked = None if pair is None else checked_bounds(pair, f"bounds[{rule!r}]")
+        taken = [i for i, layer in enumerate(layers) if i not in chosen and _matches(rule, layer)]
+        if not taken and rule != "*":
+            raise ValueError(
+                f"bounds[{rule!r}] applies to no layer; a layer takes its first match, "
+                "so put narrower rules first."
+            )
+        chosen |= dict.fromkeys(taken, checked)
+    return chosen
+
+
+def absolute_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> list[Bounds]:
+    """Each layer's own, or else the default ones."""
+    given = given_bounds(layers, bounds)
+    return [given.get(index) or DEFAULT_BOUNDS for index in range(len(layers))]
+
+
+def _matches(selection: Selection, layer: Layer) -> bool:
     if isinstance(selection, str):
-        return fnmatchcase(site.name, selection)
+        return fnmatchcase(layer.name, selection)
     if isinstance(selection, type):
-        return isinstance(site.module, selection)
+        return isinstance(layer.module, selection)
     if isinstance(selection, Sequence):
-        return any(matches(rule, site) for rule in selection)
-    return selection(site.name, site.module)
+        return any(_matches(rule, layer) for rule in selection)
+    return selection(layer.name, layer.module)
 
 
 def _named_modules(
@@ -116,50 +116,50 @@ def _named_modules(
     yield name, module
     for key, child in module._modules.items():
         if child is not None and child is not module and child not in ancestors:
-            wrapped = key in _WRAPPED or (key == "module" and isinstance(module, _PARALLEL))
+            wrapped = key in WRAPPED or (key == PARALLEL_WRAPPED and isinstance(module, PARALLEL))
             own = name if wrapped else _join(name, key)
             yield from _named_modules(child, own, (*ancestors, module))
 
 
-def _sites_in(name: str, module: nn.Module) -> list[Site]:
+def _layers_in(name: str, module: nn.Module) -> list[Layer]:
     if isinstance(module, nn.MultiheadAttention):
-        packed = module._qkv_same_embed_dim
+        packed = module.kdim == module.vdim == module.embed_dim
         return [
-            Site(_join(name, role), module, Geometry(), "in_proj_weight", index)
+            Layer(_join(name, role), module, Geometry(), "in_proj_weight", index)
             if packed
-            else Site(_join(name, role), module, Geometry(), f"{role}_weight")
+            else Layer(_join(name, role), module, Geometry(), f"{role}_weight")
             for index, role in enumerate(["q_proj", "k_proj", "v_proj"])
         ]
-    if isinstance(module, (nn.Linear, *_CONVOLUTIONS)) or _is_quantized(module):
-        return [Site(name, module, Geometry())]
+    if isinstance(module, (nn.Linear, *CONVOLUTIONS)) or _is_quantized(module):
+        return [Layer(name, module, Geometry())]
     if _inherits(module, "Conv1D") and hasattr(module, "nf"):  # GPT-2's: [inputs, outputs]
-        return [Site(name, module, Geometry(transposed=True))]
+        return [Layer(name, module, Geometry(transposed=True))]
     return []
 
 
-def _checked(site: Site) -> Site:
-    """`site` with its geometry. Only selected layers are checked, so a bad one can be excluded."""
-    module = site.module
+def _checked(layer: Layer) -> Layer:
+    """`layer` with its geometry. Only selected layers are checked, so a bad one can be excluded."""
+    module = layer.module
     if _is_quantized(module):
-        raise TypeError(f"{site.label} is quantized; regularize the model before quantizing it.")
-    if isinstance(module, _CONVOLUTIONS):
+        raise TypeError(f"{layer.label} is quantized; regularize the model before quantizing it.")
+    if isinstance(module, CONVOLUTIONS):
         hollow = torch.empty(1, 1, *module.kernel_size, device="meta")
         settings = (module.stride, module.dilation, module.groups, module.transposed)
-        site = replace(site, geometry=checked_geometry(hollow, *settings, "auto", site.label))
-    if not any(map(is_sharded, site.sources())):  # reading such a weight may need every rank
-        check_form(site.weight(), site.geometry, site.label)
-    return site
+        layer = replace(layer, geometry=checked_geometry(hollow, *settings, "auto", layer.label))
+    if not any(map(is_sharded, layer.sources())):  # reading such a weight may need every rank
+        check_kind(layer.weight(), layer.geometry, layer.label)
+    return layer
 
 
-def _identity(site: Site) -> object:
+def _identity(layer: Layer) -> object:
     """Equal for tied weights."""
-    parameter = site.module._parameters.get(site.attribute)
-    return (id(site.module), site.attribute) if parameter is None else id(parameter), site.third
+    parameter = layer.parameter()
+    return (id(layer.module), layer.attribute) if parameter is None else id(parameter), layer.third
 
 
-def _other_matrices(modules: list[tuple[str, nn.Module]], found: list[Site]) -> dict[str, str]:
+def _other_matrices(modules: list[tuple[str, nn.Module]], found: list[Layer]) -> dict[str, str]:
     """The parameters of two or more dimensions that are no layer's weight."""
-    known = {id(source) for site in found for source in site.sources()}
+    known = {id(source) for layer in found for source in layer.sources()}
     return {
         (name if key == "weight" else _join(name, key)): f"unsupported, in {type(module).__name__}"
         for name, module in modules
@@ -169,15 +169,15 @@ def _other_matrices(modules: list[tuple[str, nn.Module]], found: list[Site]) -> 
     }
 
 
-def check_rule(argument: str, selection: Selection, names: list[str]) -> None:
+def _check_rule(argument: str, selection: Selection, names: list[str]) -> None:
     if isinstance(selection, str):
         if not any(fnmatchcase(name, selection) for name in names):
             inside = any(fnmatchcase(name, f"{selection}.*") for name in names)
-            way_out = f"use '{selection}.*'" if inside else f"choose among {_some(names)}"
+            way_out = f"use '{selection}.*'" if inside else f"choose among {few(names, 5)}"
             raise ValueError(f"the pattern {selection!r} in {argument} names no layer; {way_out}.")
     elif isinstance(selection, (list, tuple)):
         for rule in selection:
-            check_rule(argument, rule, names)
+            _check_rule(argument, rule, names)
     elif isinstance(selection, nn.Module) or not callable(selection):
         raise TypeError(
             f"{argument} must be a name pattern, a module type, a predicate of (name, module) "
@@ -196,7 +196,3 @@ def _inherits(module: nn.Module, name: str) -> bool:
 
 def _join(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if names[5:] else "")

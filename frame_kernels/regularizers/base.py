@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed._composable_state import _module_state_mapping
 
 from frame_kernels.core.validation import checked_strength
+from frame_kernels.model.layer import is_fsdp_managed
 from frame_kernels.model.selection import Selection, survey
+from frame_kernels.regularizers import stored
+from frame_kernels.regularizers.migration import upgraded
 
 
 class Regularizer(ABC):
@@ -19,7 +21,7 @@ class Regularizer(ABC):
         self, model: nn.Module, *, strength: float, layers: Selection, exclude: Selection
     ) -> None:
         self.strength = strength
-        self._sites, self._passed_over = survey(model, layers, exclude)
+        self._layers, self._passed_over = survey(model, layers, exclude)
 
     @property
     def strength(self) -> float:
@@ -34,7 +36,7 @@ class Regularizer(ABC):
     @property
     def names(self) -> list[str]:
         """The qualified names of the covered layers, in the order of `per_layer`."""
-        return [site.name for site in self._sites]
+        return [layer.name for layer in self._layers]
 
     @property
     def passed_over(self) -> dict[str, str]:
@@ -59,7 +61,7 @@ class Regularizer(ABC):
         given = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
         items: list[Any] = list(given)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
-        covered = {id(source) for site in self._sites for source in site.sources()}
+        covered = {id(source) for layer in self._layers for source in layer.sources()}
         divided, found = [], False
         for group in groups:
             members = group["params"]
@@ -81,35 +83,39 @@ class Regularizer(ABC):
 
     def __repr__(self) -> str:
         width = max(map(len, [*self.names, *self._passed_over]))
-        lines = [f"{type(self).__name__}({self._settings()})", f"  covers {len(self._sites)}:"]
+        lines = [f"{type(self).__name__}({self._settings()})", f"  covers {len(self._layers)}:"]
         lines += [
-            f"    {site.name:{width}}  {self._describe(index)}"
-            for index, site in enumerate(self._sites)
+            f"    {layer.name:{width}}  {self._describe(index)}"
+            for index, layer in enumerate(self._layers)
         ]
         if self._passed_over:
             lines.append(f"  passes over {len(self._passed_over)}:")
             lines += [f"    {name:{width}}  {why}" for name, why in self._passed_over.items()]
         return "\n".join(lines)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return stored.state_of(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(stored.attributes_of(state if "_format" in state else upgraded(state)))
+        self.strength = self._strength
+
     def _settings(self) -> str:
         return f"strength={self._strength}"
 
     def _describe(self, index: int) -> str:
-        return type(self._sites[index].module).__name__
+        return type(self._layers[index].module).__name__
 
     def _factor(self) -> float | Tensor:
         """The strength: a tensor under ``torch.compile``, which would recompile for a new float."""
         return self._strength_input if torch.compiler.is_compiling() else self._strength
 
     def _weights(self) -> list[Tensor]:
-        # The mapping is empty unless some model has been sharded; Dynamo cannot read it.
-        if (torch.compiler.is_compiling() or _module_state_mapping) and any(
-            getattr(site.module, "_is_fsdp_managed_module", False) for site in self._sites
-        ):
+        if is_fsdp_managed(self._layers):
             from frame_kernels.model import (
                 fsdp,  # slow to import, and absent from some builds of torch
             )
 
-            weights: list[Tensor] = fsdp.weights_of(self._sites)
+            weights: list[Tensor] = fsdp.weights_of(self._layers)
             return weights
-        return [site.weight() for site in self._sites]
+        return [layer.weight() for layer in self._layers]

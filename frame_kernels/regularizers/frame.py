@@ -1,21 +1,22 @@
 """The frame penalty of a whole model."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, get_args
+from collections.abc import Sequence
+from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.backends import choice
-from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
-from frame_kernels.core.validation import checked_backend, checked_bounds
+from frame_kernels.backends.choice import resolve
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, LayerSpec
+from frame_kernels.core.validation import checked_backend
 from frame_kernels.model.gain import normalised_layers
-from frame_kernels.model.selection import Selection, Site, check_rule, matches
+from frame_kernels.model.layer import Layer
+from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
 from frame_kernels.regularizers.base import Regularizer
-from frame_kernels.runtime.dispatch import evaluate, parts_of
+from frame_kernels.runtime.dispatch import evaluate
+from frame_kernels.runtime.parts import parts_of
 from frame_kernels.runtime.ranks import Split
 
-GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
 Weighting = Literal["log", "scaled", "sum"]
 
 NORMALISED_PULL = 5.0
@@ -60,30 +61,25 @@ class FrameRegularizer(Regularizer):
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
         if weighting not in get_args(Weighting):
             raise ValueError(f"weighting must be 'log', 'scaled' or 'sum', not {weighting!r}.")
-        terms = _terms(model, self._sites, bounds, may_follow=weighting == "log")
-        self._job = Job(terms, weighting, checked_backend(backend))
-        self._layers_job = self._job._replace(output="layers")
-        self._split = None if group is None else Split(group, self._job, self._weights())
+        specs = _specs(model, self._layers, bounds, may_follow=weighting == "log")
+        self._job = Job(specs, weighting, checked_backend(backend))
+        self._split = None if group is None else Split.of(group, self._job, self._weights())
 
     @property
     def bounds(self) -> dict[str, tuple[float, float] | None]:
         """Each covered layer's (A, B), by name; None where they follow the layer."""
-        pairs = zip(self.names, self._job.terms, strict=True)
-        return {name: None if term.follows else term.bounds for name, term in pairs}
+        pairs = zip(self.names, self._job.specs, strict=True)
+        return {name: None if spec.follows else spec.bounds for name, spec in pairs}
 
     @property
     def backends(self) -> list[str]:
         """The back ends that a call would use now: one for each device and dtype."""
         weights = self._weights()
-        names = []
-        for part in parts_of(self._job, weights):
-            if part.route == "sharded" and part.job.backend == "auto":
-                names.append(choice.available_backends(weights[part.indices[0]].device)[0])
-            elif part.route == "sharded":
-                names.append(part.job.backend)
-            else:
-                names.append(part.program.backend if part.program else "torch")
-        return names
+        kinds = [(part.route, weights[part.indices[0]]) for part in parts_of(self._job, weights)]
+        return [
+            "torch" if route == "reference" else resolve(self._job.backend, w.device, w.dtype)
+            for route, w in kinds
+        ]
 
     def __call__(self) -> Tensor:
         """`strength` times the weighted sum of the layers' R."""
@@ -96,55 +92,29 @@ class FrameRegularizer(Regularizer):
 
         It is not split among a group's ranks.
         """
-        return evaluate(self._layers_job, self._weights())
+        return evaluate(self._job._replace(output="layers"), self._weights())
 
     def _settings(self) -> str:
         job = self._job
-        ranks = f", split among {len(self._split.shares)} ranks" if self._split else ""
+        ranks = f", split among {len(self._split.assignments)} ranks" if self._split else ""
         return f"{super()._settings()}, weighting={job.output!r}, backend={job.backend!r}{ranks}"
 
     def _describe(self, index: int) -> str:
-        term = self._job.terms[index]
-        treatment = "follow its scale" if term.follows else tuple(term.bounds)
-        pull = "" if term.pull == 1 else f", before a batch norm: {term.pull:g} x strength"
+        spec = self._job.specs[index]
+        treatment = "follow its scale" if spec.follows else tuple(spec.bounds)
+        pull = "" if spec.pull == 1 else f", before a batch norm: {spec.pull:g} x strength"
         return f"{super()._describe(index)}, bounds {treatment}{pull}"
 
 
-def _terms(
-    model: nn.Module, sites: Sequence[Site], bounds: GivenBounds, may_follow: bool
-) -> tuple[Term, ...]:
-    given, normalised = _given_bounds(sites, bounds), normalised_layers(model)
-    terms = []
-    for index, site in enumerate(sites):
-        term = Term(site.label, site.geometry, given.get(index) or DEFAULT_BOUNDS)
+def _specs(
+    model: nn.Module, layers: Sequence[Layer], bounds: GivenBounds, may_follow: bool
+) -> tuple[LayerSpec, ...]:
+    given, normalised = given_bounds(layers, bounds), normalised_layers(model)
+    specs = []
+    for index, layer in enumerate(layers):
+        spec = LayerSpec(layer.label, layer.geometry, given.get(index) or DEFAULT_BOUNDS)
         if may_follow and given.get(index) is None:
-            free_gain = index not in given and site.module in normalised
-            term = term._replace(pull=NORMALISED_PULL) if free_gain else term._replace(follows=True)
-        terms.append(term)
-    return tuple(terms)
-
-
-def _given_bounds(sites: Sequence[Site], bounds: GivenBounds) -> Mapping[int, Bounds | None]:
-    """By the site's index, for the sites that `bounds` names."""
-    if bounds is None:
-        return {}
-    if not isinstance(bounds, Mapping):
-        return dict.fromkeys(range(len(sites)), checked_bounds(bounds))
-    chosen: dict[int, Bounds | None] = {}
-    for rule, pair in bounds.items():
-        check_rule("bounds", rule, [site.name for site in sites])
-        checked = None if pair is None else checked_bounds(pair, f"bounds[{rule!r}]")
-        taken = [i for i, site in enumerate(sites) if i not in chosen and matches(rule, site)]
-        if not taken and rule != "*":
-            raise ValueError(
-                f"bounds[{rule!r}] applies to no layer; a layer takes its first match, "
-                "so put narrower rules first."
-            )
-        chosen |= dict.fromkeys(taken, checked)
-    return chosen
-
-
-def absolute_bounds(sites: Sequence[Site], bounds: GivenBounds) -> list[Bounds]:
-    """Each site's own, or else the default ones."""
-    given = _given_bounds(sites, bounds)
-    return [given.get(index) or DEFAULT_BOUNDS for index in range(len(sites))]
+            free_gain = index not in given and layer.module in normalised
+            spec = spec._replace(pull=NORMALISED_PULL) if free_gain else spec._replace(follows=True)
+        specs.append(spec)
+    return tuple(specs)

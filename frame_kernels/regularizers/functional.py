@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from frame_kernels.core.geometry import Side
-from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, LayerSpec
 from frame_kernels.core.validation import checked_backend, checked_bounds, checked_geometry
 from frame_kernels.runtime.dispatch import evaluate
 
@@ -35,8 +35,8 @@ def frame_penalty(
         A differentiable scalar: float64 for a float64 weight, otherwise float32.
     """
     geometry = checked_geometry(weight, stride, dilation, groups, transposed, side)
-    term = Term("weight", geometry, checked_bounds(bounds))
-    return evaluate(Job((term,), "sum", checked_backend(backend)), [weight])
+    spec = LayerSpec("weight", geometry, checked_bounds(bounds))
+    return evaluate(Job((spec,), "sum", checked_backend(backend)), [weight])
 
 
 def gram_row_sums(
@@ -55,6 +55,6 @@ def gram_row_sums(
     ordered by group, then channel, then phase.
     """
     geometry = checked_geometry(weight, stride, dilation, groups, transposed, side)
-    term = Term("weight", geometry, DEFAULT_BOUNDS)
-    sums = evaluate(Job((term,), "rows", checked_backend(backend)), [weight])
+    spec = LayerSpec("weight", geometry, DEFAULT_BOUNDS)
+    sums = evaluate(Job((spec,), "rows", checked_backend(backend)), [weight])
     return sums[0], sums[1]

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 from torch.linalg import vector_norm
 
-from frame_kernels.analysis.spectrum import whole_weight
 from frame_kernels.core.geometry import Geometry, bank_of
-from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds, Job, LayerSpec
 from frame_kernels.core.plan import result_dtype
 from frame_kernels.core.validation import checked_backend, checked_bounds
-from frame_kernels.model.selection import Selection, Site
+from frame_kernels.model.layer import Layer
+from frame_kernels.model.selection import Selection
 from frame_kernels.regularizers.base import Regularizer
 from frame_kernels.runtime.dispatch import evaluate
 
@@ -35,14 +35,14 @@ class _LayerByLayer(Regularizer):
     """A penalty that is a few PyTorch operations on each weight, in at least float32."""
 
     @abstractmethod
-    def _penalty(self, weight: Tensor, site: Site) -> Tensor: ...
+    def _penalty(self, weight: Tensor, layer: Layer) -> Tensor: ...
 
     def per_layer(self) -> Tensor:
         penalties = []
-        for site, stored in zip(self._sites, self._weights(), strict=True):
-            weight = whole_weight(site, stored)
+        for layer, stored in zip(self._layers, self._weights(), strict=True):
+            weight = layer.whole(stored)
             with torch.autocast(weight.device.type, enabled=False):
-                penalties.append(self._penalty(weight.to(result_dtype(weight.dtype)), site))
+                penalties.append(self._penalty(weight.to(result_dtype(weight.dtype)), layer))
         return torch.stack([penalty.to(penalties[0].device) for penalty in penalties])
 
 
@@ -63,9 +63,9 @@ class HypersphericalEnergy(_LayerByLayer):
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
 
-    def _penalty(self, weight: Tensor, site: Site) -> Tensor:
-        x = weight.unflatten(0, (site.geometry.groups, -1))
-        x = (x.transpose(1, 2) if site.geometry.transposed else x).flatten(2)
+    def _penalty(self, weight: Tensor, layer: Layer) -> Tensor:
+        x = weight.unflatten(0, (layer.geometry.groups, -1))
+        x = (x.transpose(1, 2) if layer.geometry.transposed else x).flatten(2)
         groups, filters, _ = x.shape
         lengths = vector_norm(x, dim=2, keepdim=True)
         x = x / lengths.masked_fill(lengths < _SHORTEST_FILTER, math.inf)
@@ -88,8 +88,8 @@ class WeightOrthogonalization(_LayerByLayer):
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
 
-    def _penalty(self, weight: Tensor, site: Site) -> Tensor:
-        x = _flattened(weight, site.geometry)
+    def _penalty(self, weight: Tensor, layer: Layer) -> Tensor:
+        x = _flattened(weight, layer.geometry)
         identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)
         norm: Tensor = vector_norm(x @ x.mT - identity)
         return norm
@@ -117,14 +117,14 @@ class SRIP(_LayerByLayer):
         self._iterations = iterations
         self._vectors: dict[str, Tensor] = {}
 
-    def _penalty(self, weight: Tensor, site: Site) -> Tensor:
-        x = _flattened(weight, site.geometry)
+    def _penalty(self, weight: Tensor, layer: Layer) -> Tensor:
+        x = _flattened(weight, layer.geometry)
 
         def excess(vector: Tensor) -> Tensor:  # (V - I) vector, as [group, 1, row]
             return vector @ x @ x.mT - vector
 
         shape, iterations = (x.shape[0], 1, x.shape[1]), self._iterations
-        vector = self._vectors.get(site.name)
+        vector = self._vectors.get(layer.name)
         if vector is None or vector.shape != shape:
             generator = torch.Generator().manual_seed(0)
             vector = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -137,7 +137,7 @@ class SRIP(_LayerByLayer):
                 length = vector_norm(image, dim=2, keepdim=True)
                 # An orthogonal or a non-finite weight must not spoil the vector for later calls.
                 vector = torch.where((length > 0) & (length < math.inf), image / length, vector)
-        self._vectors[site.name] = vector
+        self._vectors[layer.name] = vector
         norms: Tensor = vector_norm(excess(vector), dim=2)
         return norms.amax()
 
@@ -146,7 +146,7 @@ class OrthogonalConvolutions(Regularizer):
     """The Frobenius norm of V - I, V the block-Toeplitz Gram (Wang et al., 2020).
 
     The norm is over the rows of one output position, as in the authors' self-convolution. It runs
-    on the frame penalty's kernels, so it takes their `backend`.
+    on the back ends "cpu" and "torch", so on a GPU it is not fused.
     """
 
     def __init__(
@@ -159,14 +159,16 @@ class OrthogonalConvolutions(Regularizer):
         backend: BackendName = "auto",
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
-        terms = tuple(Term(site.label, site.geometry, Bounds(1.0, 1.0)) for site in self._sites)
-        self._job = Job(terms, "layers", checked_backend(backend), squared=True)
+        specs = tuple(
+            LayerSpec(layer.label, layer.geometry, Bounds(1.0, 1.0)) for layer in self._layers
+        )
+        self._job = Job(specs, "layers", checked_backend(backend), "distance")
 
     def per_layer(self) -> Tensor:
         weights = self._weights()
         means = evaluate(self._job, weights)
         banks = [
-            bank_of(w.shape, t.geometry) for w, t in zip(weights, self._job.terms, strict=True)
+            bank_of(w.shape, t.geometry) for w, t in zip(weights, self._job.specs, strict=True)
         ]
         squares = means * means.new_tensor([bank.groups * bank.rows for bank in banks])
         zero = squares == 0  # where the root has no derivative; a norm's is 0 there
@@ -192,11 +194,11 @@ class FlattenedFrameRegularizer(Regularizer):
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
         bounds = checked_bounds(bounds)
-        terms = tuple(
-            Term(site.label, site.geometry._replace(stride=(), dilation=()), bounds)
-            for site in self._sites
+        specs = tuple(
+            LayerSpec(layer.label, layer.geometry._replace(stride=(), dilation=()), bounds)
+            for layer in self._layers
         )
-        self._job = Job(terms, "scaled", checked_backend(backend))
+        self._job = Job(specs, "scaled", checked_backend(backend))
 
     def __call__(self) -> Tensor:
         return evaluate(self._job, self._matrices(), self._factor())
@@ -205,5 +207,5 @@ class FlattenedFrameRegularizer(Regularizer):
         return evaluate(self._job._replace(output="layers"), self._matrices())
 
     def _matrices(self) -> list[Tensor]:
-        pairs = zip(self._sites, self._weights(), strict=True)
-        return [whole_weight(site, weight).flatten(1) for site, weight in pairs]
+        pairs = zip(self._layers, self._weights(), strict=True)
+        return [layer.whole(weight).flatten(1) for layer, weight in pairs]

@@ -4,66 +4,29 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.progress import track
 from torch import Tensor, nn
-from torch.nn.modules.conv import _ConvNd
 
-from frame_kernels.analysis.borders import Guarantee, Holds, guarantee, skips_pixels
+from frame_kernels.analysis.borders import Guarantee, guarantee, skips_pixels
 from frame_kernels.analysis.bounds import gershgorin, row_sums
 from frame_kernels.analysis.spectrum import Operator
 from frame_kernels.core.geometry import grid_of
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds
-from frame_kernels.model.selection import Selection, Site, find_sites
-from frame_kernels.regularizers.frame import FrameRegularizer, GivenBounds, absolute_bounds
+from frame_kernels.model.example import input_sizes
+from frame_kernels.model.layer import Layer
+from frame_kernels.model.selection import GivenBounds, Selection, absolute_bounds
+from frame_kernels.regularizers.frame import FrameRegularizer
+from frame_kernels.report import table
+from frame_kernels.report.figures import NEGLIGIBLE, LayerReport, Spectrum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
-    from rich.console import Console, ConsoleOptions, RenderResult
-
-NEGLIGIBLE = 1e-6
-"""An eigenvalue or a diagonal entry is lost below this share of the layer's largest, or of A."""
-
-
-@dataclasses.dataclass(frozen=True)
-class Spectrum:
-    """The exact eigenvalues of a layer's Gram on one circular grid, and on that grid alone."""
-
-    grid: tuple[int, ...] | None  # cells per axis; None where the size makes no difference
-    lower: float
-    percentile_5: float
-    median: float
-    percentile_95: float
-    upper: float
-    condition: float
-    lost: float  # the share that is negligible
-
-
-@dataclasses.dataclass(frozen=True)
-class LayerReport:
-    """One layer. `lipschitz` and `condition` are None unless they are proved."""
-
-    name: str
-    shape: tuple[int, ...]
-    side: Literal["input", "output"]
-    groups: int
-    rows: int  # of one group's Gram
-    bounds: Bounds
-    penalty: float
-    lower: float  # Gershgorin's
-    upper: float
-    holds: Holds
-    reason: str  # what happens at the borders, unless that is as on a circular grid
-    skips_pixels: bool  # its stride passes over some, and every figure leaves those out
-    lipschitz: float | None
-    condition: float | None
-    finite: bool
-    dead_rows: int
-    collapsed: bool
-    spectrum: Spectrum | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,25 +59,23 @@ class FrameReport:
         """Each layer's exact spectrum against its Gershgorin interval and the bounds."""
         from frame_kernels.report.plot import plot_spectra
 
-        figure = plot_spectra(self)
+        figure = plot_spectra(self.layers)
         if path is not None:
             figure.savefig(path)
         return figure
 
-    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
-        from frame_kernels.report.table import renderables
-
-        return renderables(self, options.max_width)
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        return table.renderables(self.layers, options.max_width, self._last_note())
 
     def __repr__(self) -> str:
-        from frame_kernels.report.table import as_text
-
-        return as_text(self)
+        return table.as_text(self)
 
     def _repr_html_(self) -> str:
-        from frame_kernels.report.table import as_html
+        return table.as_html(self.layers, self._last_note())
 
-        return as_html(self)
+    def _last_note(self) -> str:
+        time = f", {1e3 * self.seconds:.1f} ms for the penalty and gradient" if self.seconds else ""
+        return f"Back end: {', '.join(self.backends)}{time}."
 
 
 def frame_report(
@@ -139,74 +100,42 @@ def frame_report(
         backend: the one that computes the penalty.
         progress: whether to show a progress bar in a terminal or a notebook.
     """
-    from rich.console import Console
-    from rich.progress import track
-
-    sites = find_sites(model, layers, exclude)
     regularizer = FrameRegularizer(
         model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
     )
-    exact = example_input is not None
+    covered, exact = regularizer._layers, example_input is not None
     with torch.no_grad():
         penalties, backends = regularizer.per_layer().tolist(), regularizer.backends
-        sizes = _input_sizes(model, example_input) if exact else {}
+        sizes = input_sizes(model, example_input) if exact else {}
     console = Console(stderr=True)
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
-    steps = track(sites, "Analysing layers", console=console, transient=True, disable=hidden)
+    steps = track(covered, "Analysing layers", console=console, transient=True, disable=hidden)
     reports = [
-        _layer_report(site, penalty, own, sizes.get(site.module, []), exact)
-        for site, penalty, own in zip(steps, penalties, absolute_bounds(sites, bounds), strict=True)
+        _layer_report(layer, penalty, own, sizes.get(layer.module, []), exact)
+        for layer, penalty, own in zip(
+            steps, penalties, absolute_bounds(covered, bounds), strict=True
+        )
     ]
     return FrameReport(tuple(dict.fromkeys(backends)), tuple(reports))
 
 
-def _input_sizes(model: nn.Module, example: Any) -> dict[nn.Module, list[tuple[int, ...]]]:
-    """The spatial size of every input that each convolution gets in one forward pass."""
-    sizes: dict[nn.Module, list[tuple[int, ...]]] = {}
-
-    def record(module: _ConvNd, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
-        if isinstance(x, Tensor):
-            sizes.setdefault(module, []).append(tuple(x.shape[-len(module.kernel_size) :]))
-
-    modes = {module: module.training for module in model.modules()}
-    hooks = [
-        module.register_forward_pre_hook(record, with_kwargs=True)
-        for module in modes
-        if isinstance(module, _ConvNd)
-    ]
-    try:
-        for module in modes:  # not eval(), whose overrides can merge or freeze weights
-            module.training = False
-        if isinstance(example, Mapping):
-            model(**example)
-        else:
-            model(*example if isinstance(example, tuple) else [example])
-    finally:
-        for hook in hooks:
-            hook.remove()
-        for module, training in modes.items():
-            module.training = training
-    return sizes
-
-
 def _layer_report(
-    site: Site, penalty: float, bounds: Bounds, sizes: Sequence[tuple[int, ...]], exact: bool
+    layer: Layer, penalty: float, bounds: Bounds, sizes: Sequence[tuple[int, ...]], exact: bool
 ) -> LayerReport:
-    operator = Operator.of(site)
+    operator = Operator.of(layer)
     bank = operator.bank
     diagonal, radius = row_sums(operator)
     lower, upper = gershgorin(diagonal, radius)
     finite = math.isfinite(upper)
     holds, reason = (
-        guarantee(site, bank, sizes) if finite else Guarantee("neither", "a non-finite weight")
+        guarantee(layer, bank, sizes) if finite else Guarantee("neither", "a non-finite weight")
     )
     dead_rows = _count_negligible(diagonal, bounds) if finite else 0
     spectrum = None
     if exact and finite and (sizes or bank.tap_count == 1):
         spectrum = _spectrum(operator, max(sizes, key=math.prod, default=()), bounds)
     return LayerReport(
-        name=site.name,
+        name=layer.name,
         shape=tuple(operator.weight.shape),
         side=bank.side,
         groups=bank.groups,
@@ -217,7 +146,7 @@ def _layer_report(
         upper=upper,
         holds=holds,
         reason=reason,
-        skips_pixels=skips_pixels(site, bank, sizes),
+        skips_pixels=skips_pixels(layer, bank, sizes),
         lipschitz=math.sqrt(upper) if holds != "neither" else None,
         condition=upper / lower if holds == "both" and lower > 0 else None,
         finite=finite,

@@ -1,18 +1,19 @@
 """A report as a picture."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from matplotlib.figure import Figure
 
-from frame_kernels.report.build import NEGLIGIBLE, FrameReport
+from frame_kernels.report.figures import NEGLIGIBLE, LayerReport
 from frame_kernels.report.table import bounds_label, display_name
 
 _INCHES_PER_LAYER = 0.17
 _BLUE, _GREY, _GREEN, _RED = "#1f5fa8", "#d4d4d4", "#3a9d5d", "#c0392b"
 
 
-def plot_spectra(report: FrameReport) -> Figure:
+def plot_spectra(layers: Sequence[LayerReport]) -> Figure:
     """Needs no display, and leaves pyplot's state alone."""
-    layers = report.layers
     exact = {i: layer.spectrum for i, layer in enumerate(layers) if layer.spectrum}
     if not exact:
         raise ValueError("the report has no exact spectra; give frame_report an example input.")
@@ -35,7 +36,7 @@ def plot_spectra(report: FrameReport) -> Figure:
     axes.set(yscale="log", ylim=(floor, ceiling), xlim=(-0.5, len(layers) - 0.5))
     edges = np.arange(len(layers) + 1) - 0.5
     a = np.maximum(a, floor)
-    band = axes.stairs(b, edges, baseline=a, fill=True, zorder=1.5, label=bounds_label(report))
+    band = axes.stairs(b, edges, baseline=a, fill=True, zorder=1.5, label=bounds_label(layers))
     band.set(facecolor=(_GREEN, 0.35), edgecolor=_GREEN, linewidth=1)
     axes.bar(list(finite), upper - lower, 0.7, lower, color=_GREY, label="Gershgorin interval")
     at = list(exact)

@@ -4,7 +4,7 @@ import decimal
 import html
 import io
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -12,7 +12,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from frame_kernels.report.build import NEGLIGIBLE, FrameReport, LayerReport
+from frame_kernels.report.figures import NEGLIGIBLE, LayerReport
 
 _UNLIMITED_WIDTH = 1000
 _GAP = 2
@@ -34,14 +34,16 @@ def display_name(layer: LayerReport) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in layer.name) or "(model)"
 
 
-def bounds_label(report: FrameReport) -> str:
-    (lower, upper), *others = {layer.bounds for layer in report.layers}
+def bounds_label(layers: Sequence[LayerReport]) -> str:
+    (lower, upper), *others = {layer.bounds for layer in layers}
     return "each layer's bounds" if others else f"bounds ({lower:g}, {upper:g})"
 
 
-def renderables(report: FrameReport, width: int) -> Iterator[RenderableType]:
+def renderables(
+    layers: Sequence[LayerReport], width: int, last_note: str
+) -> Iterator[RenderableType]:
     """One table, or several with the same rows where one would be wider than `width`."""
-    names, *columns = _columns(report)
+    names, *columns = _columns(layers)
     pages = [[names]]
     for column in columns:
         if len(pages[-1]) > 1 and sum(c.width + _GAP for c in pages[-1]) + column.width > width:
@@ -57,23 +59,23 @@ def renderables(report: FrameReport, width: int) -> Iterator[RenderableType]:
             table.add_row(*map(Text, row))
         yield table
         yield ""
-    yield from map(Text, _notes(report))
+    yield from map(Text, [*_notes(layers), last_note])
 
 
-def as_text(report: FrameReport) -> str:
+def as_text(report: RenderableType) -> str:
     text = io.StringIO()
     Console(file=text, width=_UNLIMITED_WIDTH, color_system=None, force_jupyter=False).print(report)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def as_html(report: FrameReport) -> str:
+def as_html(layers: Sequence[LayerReport], last_note: str) -> str:
     def row(tag: str, cells: list[str]) -> str:
         return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
 
-    columns = _columns(report)
+    columns = _columns(layers)
     head = row("th", [column.header for column in columns])
-    body = "".join(row("td", [c.cells[i] for c in columns]) for i in range(len(report.layers)))
-    notes = "<br>".join(map(html.escape, _notes(report)))
+    body = "".join(row("td", [c.cells[i] for c in columns]) for i in range(len(layers)))
+    notes = "<br>".join(map(html.escape, [*_notes(layers), last_note]))
     # The classes keep a notebook from reading dollar signs in a name as mathematics.
     return (
         '<div class="tex2jax_ignore mathjax_ignore">'
@@ -81,8 +83,8 @@ def as_html(report: FrameReport) -> str:
     )
 
 
-def _columns(report: FrameReport) -> list[Column]:
-    layers, reasons = report.layers, _reasons(report)
+def _columns(layers: Sequence[LayerReport]) -> list[Column]:
+    reasons = _reasons(layers)
     columns = [
         Column("layer", [display_name(layer) for layer in layers], False),
         Column("shape", ["x".join(map(str, layer.shape)) for layer in layers], False),
@@ -127,15 +129,14 @@ def _flags(layer: LayerReport) -> Iterator[str]:
         yield f"{layer.dead_rows} dead"
 
 
-def _reasons(report: FrameReport) -> dict[str, str]:
+def _reasons(layers: Sequence[LayerReport]) -> dict[str, str]:
     """The footnote mark of each reason why a bound does not hold."""
-    reasons = dict.fromkeys(layer.reason for layer in report.layers if layer.reason)
+    reasons = dict.fromkeys(layer.reason for layer in layers if layer.reason)
     return {reason: f" ({number})" for number, reason in enumerate(reasons, 1)}
 
 
-def _notes(report: FrameReport) -> Iterator[str]:
-    layers = report.layers
-    marks = "".join(f"{mark} {reason}." for reason, mark in _reasons(report).items())
+def _notes(layers: Sequence[LayerReport]) -> Iterator[str]:
+    marks = "".join(f"{mark} {reason}." for reason, mark in _reasons(layers).items())
     yield f"holds: which of Gershgorin's bounds is guaranteed at the layer's borders.{marks}"
     if any(layer.skips_pixels for layer in layers):
         yield "*: the stride skips some pixels; lower bounds and conditions leave those out."
@@ -150,8 +151,6 @@ def _notes(report: FrameReport) -> Iterator[str]:
         )
     yield (
         f"Total penalty {_number(sum(layer.penalty for layer in layers))} "
-        f"for {bounds_label(report)}; "
+        f"for {bounds_label(layers)}; "
         f"{sum(layer.collapsed for layer in layers)} of {len(layers)} layers flagged as collapsed."
     )
-    time = f", {1e3 * report.seconds:.1f} ms for the penalty and gradient" if report.seconds else ""
-    yield f"Back end: {', '.join(report.backends)}{time}."

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from frame_kernels.core import reference
-from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import Bounds, Job, Term
+from frame_kernels.core.geometry import SIDES, Geometry
+from frame_kernels.core.job import Bounds, Job, LayerSpec
 from frame_kernels.core.plan import Plan, make_plan
-from frame_kernels.runtime.autograd import saves_gradient
+from frame_kernels.runtime.autograd import needs_plain_form
 from frame_kernels.runtime.parts import program_of, wanted_by_autograd
+from frame_kernels.runtime.program import saves_gradient
 
-_SIDES = ("auto", "input", "output")
 _JOB = (
     "bool[] wanted, str labels, int[] geometries, float[] bounds, "
-    "bool[] follows, float[] pulls, str output, str backend, bool squared"
+    "bool[] follows, float[] pulls, str output, str backend, str form"
 )
 # The layout of the flat gradient follows the weights' strides, and a launch may upload tables.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
@@ -40,15 +40,15 @@ def evaluate(job: Job, weights: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def encode(job: Job) -> tuple[str, list[int], list[float], list[bool], list[float], str, str, bool]:
+def encode(job: Job) -> tuple[str, list[int], list[float], list[bool], list[float], str, str, str]:
     geometries: list[int] = []
-    for term in job.terms:
-        stride, dilation, groups, transposed, side = term.geometry
-        geometries += [groups, int(transposed), _SIDES.index(side), len(stride), *stride, *dilation]
-    labels = "\n".join([term.label for term in job.terms])
-    bounds = [bound for term in job.terms for bound in term.bounds]
-    follows, pulls = [term.follows for term in job.terms], [term.pull for term in job.terms]
-    return labels, geometries, bounds, follows, pulls, job.output, job.backend, job.squared
+    for spec in job.specs:
+        stride, dilation, groups, transposed, side = spec.geometry
+        geometries += [groups, int(transposed), SIDES.index(side), len(stride), *stride, *dilation]
+    labels = "\n".join([spec.label for spec in job.specs])
+    bounds = [bound for spec in job.specs for bound in spec.bounds]
+    follows, pulls = [spec.follows for spec in job.specs], [spec.pull for spec in job.specs]
+    return labels, geometries, bounds, follows, pulls, job.output, job.backend, job.form
 
 
 def _decode(
@@ -59,28 +59,28 @@ def _decode(
     pulls: list[float],
     *settings: Any,
 ) -> Job:
-    terms = _terms(labels, tuple(geometries), tuple(bounds), tuple(follows), tuple(pulls))
-    return Job(terms, *settings)
+    specs = _specs(labels, tuple(geometries), tuple(bounds), tuple(follows), tuple(pulls))
+    return Job(specs, *settings)
 
 
 @functools.lru_cache(maxsize=256)
-def _terms(
+def _specs(
     labels: str,
     geometries: tuple[int, ...],
     bounds: tuple[float, ...],
     follows: tuple[bool, ...],
     pulls: tuple[float, ...],
-) -> tuple[Term, ...]:
-    terms = []
+) -> tuple[LayerSpec, ...]:
+    specs = []
     fields = zip(labels.split("\n"), bounds[::2], bounds[1::2], follows, pulls, strict=True)
     for label, lower, upper, following, pull in fields:
         (groups, transposed, side, axes), rest = geometries[:4], geometries[4:]
         stride, dilation, geometries = rest[:axes], rest[axes : 2 * axes], rest[2 * axes :]
         if min(groups, *stride, *dilation, 1) < 1:
             raise ValueError(f"groups, stride and dilation of {label} must be at least 1.")
-        geometry = Geometry(stride, dilation, groups, bool(transposed), _SIDES[side])  # type: ignore[arg-type]
-        terms.append(Term(label, geometry, Bounds(lower, upper), following, pull))
-    return tuple(terms)
+        geometry = Geometry(stride, dilation, groups, bool(transposed), SIDES[side])
+        specs.append(LayerSpec(label, geometry, Bounds(lower, upper), following, pull))
+    return tuple(specs)
 
 
 def _penalty(weights: list[Tensor], wanted: list[bool], *encoded: Any) -> tuple[Tensor, Tensor]:
@@ -133,16 +133,11 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tens
 def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
     saved, *weights = ctx.saved_tensors
     job = _decode(*ctx.encoded)
-    if torch.is_grad_enabled():
+    if needs_plain_form(upstream):
         gradients = reference.gradients(job, weights, 1.0, ctx.wanted, upstream)
     else:
         flat = torch.ops.frame_kernels.gradient(upstream, saved, weights, ctx.wanted, *ctx.encoded)
-        gradients = [
-            layer.gradient_in(flat) if want else None
-            for layer, want in zip(
-                make_plan(job, weights, ctx.wanted).layers, ctx.wanted, strict=True
-            )
-        ]
+        gradients = make_plan(job, weights, ctx.wanted).gradients_in(flat)
     return gradients, None, *(None for _ in ctx.encoded)
 
 

@@ -9,9 +9,7 @@ from frame_kernels.core import reference
 from frame_kernels.core.job import Job
 from frame_kernels.runtime import custom_ops
 from frame_kernels.runtime.autograd import FramePenalty
-from frame_kernels.runtime.parts import Part, parts_of, split
-
-__all__ = ["evaluate", "parts_of"]
+from frame_kernels.runtime.parts import Part, group_into_parts, parts_of
 
 
 def evaluate(job: Job, weights: Sequence[Tensor], strength: float | Tensor = 1.0) -> Tensor:
@@ -22,7 +20,9 @@ def evaluate(job: Job, weights: Sequence[Tensor], strength: float | Tensor = 1.0
     if isinstance(strength, Tensor):
         total = evaluate(job, weights)
         return total * strength.to(total.dtype)
-    parts = split(job, weights) if torch.compiler.is_compiling() else parts_of(job, weights)
+    parts = (
+        group_into_parts(job, weights) if torch.compiler.is_compiling() else parts_of(job, weights)
+    )
     if len(parts) == 1:
         return _run(parts[0], weights, strength)
     results = [

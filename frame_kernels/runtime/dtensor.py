@@ -9,16 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Placement, Replicate, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from frame_kernels.core import reference
 from frame_kernels.core.job import Job
 from frame_kernels.core.plan import result_dtype
-from frame_kernels.runtime.autograd import FramePenalty
+from frame_kernels.core.shards import Gather, Scatter, await_reductions, layout_of
+from frame_kernels.runtime.autograd import FramePenalty, needs_plain_form
 from frame_kernels.runtime.parts import program_of, wanted_by_autograd
-
-Layout = tuple[DeviceMesh, list[Placement]]
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -31,34 +29,6 @@ def evaluate(job: Job, weights: Sequence[DTensor], strength: float) -> Tensor:
     else:
         result = ShardedPenalty.apply(job, strength, wanted, *weights)
     return result
-
-
-class Gather(torch.autograd.Function):
-    """A DTensor as a whole. With `Scatter` for its backward, it has derivatives of every order."""
-
-    @staticmethod
-    def forward(ctx: Any, sharded: DTensor) -> Tensor:
-        ctx.layout = _layout(sharded)
-        return sharded.full_tensor()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Any:
-        gradient = Scatter.apply(upstream, ctx.layout)
-        _await_reductions(upstream.device)
-        return gradient
-
-
-class Scatter(torch.autograd.Function):
-    """This rank's shard of a tensor that is the same on all."""
-
-    @staticmethod
-    def forward(ctx: Any, whole: Tensor, layout: Layout) -> Tensor:
-        # The clone lets go of the whole, of which the shard may be a view.
-        return distribute_tensor(whole.detach(), *layout, src_data_rank=None).clone()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: DTensor) -> tuple[Any, None]:
-        return Gather.apply(upstream), None
 
 
 class ShardedPenalty(torch.autograd.Function):
@@ -79,10 +49,10 @@ class ShardedPenalty(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
+        if needs_plain_form(upstream):
             wholes = [Gather.apply(weight) for weight in ctx.saved_tensors]
             gradients = [
-                None if gradient is None else Scatter.apply(gradient, _layout(weight))
+                None if gradient is None else Scatter.apply(gradient, layout_of(weight))
                 for gradient, weight in zip(
                     reference.gradients(ctx.job, wholes, ctx.strength, ctx.wanted, upstream),
                     ctx.saved_tensors,
@@ -94,7 +64,7 @@ class ShardedPenalty(torch.autograd.Function):
                 None if shard is None else (shard * factor).to(ctx.dtype)
                 for shard, factor in zip(ctx.shards, upstream.expand(len(ctx.shards)), strict=True)
             ]
-        _await_reductions(upstream.device)
+        await_reductions(upstream.device)
         return None, None, None, *gradients
 
 
@@ -109,15 +79,4 @@ def _result_and_shard(
         return result, None
     if flat is None:
         flat = program.gradient(whole, strength, torch.ones_like(result))
-    return result, Scatter.apply(program.plan.layers[0].gradient_in(flat), _layout(weight))
-
-
-def _layout(weight: DTensor) -> Layout:
-    """Of the weight's gradient."""
-    return weight.device_mesh, [Replicate() if p.is_partial() else p for p in weight.placements]
-
-
-def _await_reductions(device: torch.device) -> None:
-    """FSDP2 writes ``.grad`` on a stream of its own, and autograd is about to add to it."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    return result, Scatter.apply(program.plan.layers[0].gradient_in(flat), layout_of(weight))

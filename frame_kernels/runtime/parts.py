@@ -7,10 +7,12 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from frame_kernels.backends.choice import precision
 from frame_kernels.core.job import Job
 from frame_kernels.core.plan import Plan, make_plan
+from frame_kernels.core.torch_internals import is_transforming
 from frame_kernels.core.validation import check_weight, is_sharded
-from frame_kernels.runtime.autograd import Program
+from frame_kernels.runtime.program import Program
 
 _CACHE_SIZE = 512
 
@@ -19,7 +21,7 @@ Route = Literal["direct", "sharded", "reference"]
 
 
 class Part(NamedTuple):
-    """The terms of a job whose weights share a device, a dtype and a route."""
+    """The specs of a job whose weights share a device, a dtype and a route."""
 
     indices: list[int]
     job: Job
@@ -43,12 +45,11 @@ def parts_of(
     except (AttributeError, RuntimeError, ValueError):
         _check(job, weights)  # says what is wrong with a weight that has no shape or strides
         raise
-    transformed = torch._C._are_functorch_transforms_active()
-    key = (job, wanted or torch.is_grad_enabled(), transformed, *layouts)
+    key = (job, wanted or torch.is_grad_enabled(), is_transforming(), precision(), *layouts)
     parts = _cache.get(key)
     if parts is None:
         wanted = wanted or wanted_by_autograd(weights)
-        parts = [_planned(part, weights, wanted) for part in split(job, weights)]
+        parts = [_planned(part, weights, wanted) for part in group_into_parts(job, weights)]
         with _cache_lock:
             if len(_cache) >= _CACHE_SIZE:
                 del _cache[next(iter(_cache))]
@@ -64,12 +65,12 @@ def program_of(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> P
     return part.program
 
 
-def split(job: Job, weights: Sequence[Tensor]) -> list[Part]:
+def group_into_parts(job: Job, weights: Sequence[Tensor]) -> list[Part]:
     """Checks and groups `weights`, in code that ``torch.compile`` can trace."""
     _check(job, weights)
     kinds: dict[tuple[torch.device, torch.dtype, Route], list[int]] = {}
     for index, weight in enumerate(weights):
-        route = _route(job, weight, job.terms[index].label)
+        route = _route(job, weight, job.specs[index].label)
         kinds.setdefault((weight.device, weight.dtype, route), []).append(index)
     return [Part(indices, job.only(indices), route) for (_, _, route), indices in kinds.items()]
 
@@ -85,12 +86,12 @@ def plan_of_shapes(job: Job, weights: Sequence[Tensor]) -> Plan:
 
 
 def _check(job: Job, weights: Sequence[Tensor]) -> None:
-    for term, weight in zip(job.terms, weights, strict=True):
-        check_weight(weight, term)
+    for spec, weight in zip(job.specs, weights, strict=True):
+        check_weight(weight, spec.geometry, spec.label)
 
 
 def _route(job: Job, weight: Tensor, label: str) -> Route:
-    if torch._C._are_functorch_transforms_active():
+    if is_transforming():
         return "reference"
     if is_sharded(weight):
         return "sharded"

@@ -25,43 +25,46 @@ def cost_of(bank: Bank) -> int:
 
 def balanced(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """Each rank's indices: the dearest first, each to the rank that has least to do."""
-    shares: list[list[int]] = [[] for _ in range(ranks)]
+    assignments: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
     for index in sorted(range(len(costs)), key=lambda index: -costs[index]):
         load, rank = loads[0]
         heapq.heapreplace(loads, (load + costs[index], rank))
-        shares[rank].append(index)
-    return [sorted(share) for share in shares]
+        assignments[rank].append(index)
+    return [sorted(assignment) for assignment in assignments]
 
 
 class Split:
     """Gives every rank the job's value, and gradients whose mean over the ranks is the job's."""
 
-    def __init__(self, group: "dist.ProcessGroup", job: Job, weights: Sequence[Tensor]) -> None:
+    def __init__(self, job: Job, assignments: list[list[int]], group: Any = None) -> None:
+        """`assignments` has each rank's layers. `group` is None for the default one."""
+        self.group, self.assignments, self._job = group, assignments, job
+        self._jobs = [job.only(assignment) for assignment in assignments]
+
+    @classmethod
+    def of(cls, group: "dist.ProcessGroup", job: Job, weights: Sequence[Tensor]) -> "Split":
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"group must be a process group that this rank belongs to, not {group!r}; "
                 "pass torch.distributed.group.WORLD after init_process_group."
             )
         _refuse_sharded(job, weights)
-        self._group = None if group is dist.group.WORLD else group  # None can be pickled
         costs = [cost_of(layer.bank) for layer in plan_of_shapes(job, weights).layers]
-        self.shares = balanced(costs, group.size())
-        self._jobs = [job.only(share) for share in self.shares]
-        self._job = job
+        return cls(job, balanced(costs, group.size()), None if group is dist.group.WORLD else group)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Split":
         return self  # it is immutable, and a process group cannot be copied
 
     def evaluate(self, weights: Sequence[Tensor], strength: float | Tensor) -> Tensor:
         _refuse_sharded(self._job, weights)
-        if dist.get_world_size(self._group) != len(self.shares):
+        if dist.get_world_size(self.group) != len(self.assignments):
             raise RuntimeError(
-                f"the layers were split among {len(self.shares)} ranks, and the group now has "
+                f"the layers were split among {len(self.assignments)} ranks, and the group now has "
                 "another size; build the regularizer again."
             )
-        rank = dist.get_rank(self._group)
-        own = [weights[index] for index in self.shares[rank]]
+        rank = dist.get_rank(self.group)
+        own = [weights[index] for index in self.assignments[rank]]
         # Every rank must send the same dtype, whichever layers it has.
         wide = any(weight.dtype == torch.float64 for weight in weights)
         dtype = torch.float64 if wide else torch.float32
@@ -70,8 +73,8 @@ class Split:
         else:
             value = torch.zeros((), dtype=dtype, device=weights[0].device)
         total = value.detach().clone()
-        dist.all_reduce(total, group=self._group)
-        result: Tensor = _Total.apply(value, total, len(self.shares), *weights)
+        dist.all_reduce(total, group=self.group)
+        result: Tensor = _Total.apply(value, total, len(self.assignments), *weights)
         return result
 
 
@@ -94,8 +97,8 @@ class _Total(torch.autograd.Function):
 
 
 def _refuse_sharded(job: Job, weights: Sequence[Tensor]) -> None:
-    for term, weight in zip(job.terms, weights, strict=True):
+    for spec, weight in zip(job.specs, weights, strict=True):
         if is_sharded(weight):
             raise ValueError(
-                f"{term.label} is sharded, and group= is for replicated weights; leave it out."
+                f"{spec.label} is sharded, and group= is for replicated weights; leave it out."
             )

@@ -6,11 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from frame_kernels.core.geometry import Bank, bank_of
-from frame_kernels.core.job import DEFAULT_BOUNDS, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS
 from frame_kernels.core.plan import result_dtype
-from frame_kernels.core.validation import check_weight
-from frame_kernels.model.selection import Selection, Site, find_sites
-from frame_kernels.regularizers.frame import GivenBounds, absolute_bounds
+from frame_kernels.model.selection import GivenBounds, Selection, absolute_bounds, find_layers
 
 
 def init_tight_frame_(
@@ -33,12 +31,14 @@ def init_tight_frame_(
         exclude: which of those to leave out.
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
-    sites = find_sites(model, layers, exclude)
-    chosen = absolute_bounds(sites, bounds)
+    covered = find_layers(model, layers, exclude)
+    chosen = absolute_bounds(covered, bounds)
     with torch.no_grad():
-        weights = [_stored_weight(site) for site in sites]  # a refusal leaves the model untouched
-        for site, weight, own in zip(sites, weights, chosen, strict=True):
-            bank = bank_of(weight.shape, site.geometry)
+        weights = [
+            layer.writable_weight() for layer in covered
+        ]  # a refusal leaves the model untouched
+        for layer, weight, own in zip(covered, weights, chosen, strict=True):
+            bank = bank_of(weight.shape, layer.geometry)
             centre = [
                 slice((size - phases) // 2, (size + phases) // 2)
                 for size, phases in zip(bank.kernel, bank.phases, strict=True)
@@ -46,17 +46,6 @@ def init_tight_frame_(
             scale = math.sqrt(own.middle)
             window = weight.zero_()[(slice(None), slice(None), *centre)]
             window.copy_(scale * _orthogonal(bank, weight, generator).reshape(window.shape))
-
-
-def _stored_weight(site: Site) -> Tensor:
-    weight = site.weight()
-    check_weight(weight, Term(site.label, site.geometry, DEFAULT_BOUNDS))
-    if type(site.module._parameters.get(site.attribute)) is not nn.Parameter:
-        raise ValueError(
-            f"{site.label} has a computed or sharded weight, which cannot be set; initialise it "
-            "before weight_norm, pruning or sharding, or exclude it."
-        )
-    return weight
 
 
 def _orthogonal(bank: Bank, like: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -1,19 +1,24 @@
 """Choosing a back end, the self-check, and the GPU schedule."""
 
 import re
+import shutil
+import struct
 import subprocess
 import sys
 import warnings
+from typing import get_args, get_type_hints
 
 import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels.backends import choice, cpu, native
-from frame_kernels.backends.gpu import cuda, layer_work, ordering, schedule, triton_launch
+from frame_kernels.backends import choice, cpu, native, sources
+from frame_kernels.backends.gpu import cuda, layer_work, ordering, schedule, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import LAYERS_DONE, ItemKind, ItemRecord, UnitRecord
 from frame_kernels.backends.gpu.self_check import self_check
+from frame_kernels.backends.records import LayerRecord, words
+from frame_kernels.core.job import BackendName
 from frame_kernels.runtime import parts
 from tests import ROOT
 from tests.mixed import STRENGTH, Mixed
@@ -85,7 +90,7 @@ def test_torch_back_end_is_exact_when_matmul_is_not(device):
 
 
 def test_self_check_passes(target):
-    self_check(choice._module(target.backend).prepare, torch.device(target.device), torch.float32)
+    self_check(choice._module(target.backend), torch.device(target.device), torch.float32)
 
 
 def fail_to_compile(plan):
@@ -107,7 +112,10 @@ def lose_a_layer(plan):
     [(fail_to_compile, "ptxas is broken"), (lose_a_layer, "gradient was off")],
 )
 def test_a_faulty_gpu_back_end_is_passed_over(prepare, reason, monkeypatch, fresh_caches):
-    monkeypatch.setitem(choice._FUSED, "cpu", ("triton", "cpu"))
+    monkeypatch.setitem(
+        choice.BACKENDS, "triton", choice.BACKENDS["triton"]._replace(device_type="cpu")
+    )
+    monkeypatch.setattr(triton_launch, "scale", torch.Tensor.mul_)
     monkeypatch.setattr(triton_launch, "check", lambda device: None)
     monkeypatch.setattr(triton_launch, "prepare", prepare)
     with pytest.warns(RuntimeWarning, match=f"falling back to 'cpu'.*'triton'.*{reason}"):
@@ -123,9 +131,9 @@ def test_layers_past_the_budget_share_one_workspace(target, monkeypatch):
     if target.backend not in ("triton", "cuda"):
         pytest.skip("only the GPU kernels have a schedule")
     mixed = Mixed(5, device=target.device)
-    whole = schedule.make_schedule(mixed.plan, triton_launch.SMALL, torch.float16, True)
+    whole = schedule.make_schedule(mixed.plan, tuning.SMALL, torch.float16, True)
     monkeypatch.setattr(schedule, "MEMORY_BUDGET", 1)
-    split = schedule.make_schedule(mixed.plan, triton_launch.SMALL, torch.float16, True)
+    split = schedule.make_schedule(mixed.plan, tuning.SMALL, torch.float16, True)
     assert (len(whole.batches), len(split.batches)) == (1, 3)
     assert split.workspace < whole.workspace
     buffers = mixed.plan.buffers(gradient=True)
@@ -167,9 +175,7 @@ def test_a_large_gradient_is_reused_only_once_it_is_released():
 @pytest.mark.parametrize("blocks", [1, 7, ordering.BLOCKS])
 def test_every_item_waits_for_all_earlier_stages_and_no_later_item(blocks, monkeypatch):
     monkeypatch.setattr(ordering, "BLOCKS", blocks)
-    plan = schedule.make_schedule(
-        Mixed(200, wide=True).plan, triton_launch.LARGE, torch.float16, True
-    )
+    plan = schedule.make_schedule(Mixed(200, wide=True).plan, tuning.LARGE, torch.float16, True)
     (batch,) = plan.batches
     items, counters = plan.items(batch), [0] * plan.counters
     for item in items:
@@ -235,11 +241,60 @@ def test_tables_are_uploaded_only_when_weights_move():
     assert calls[0].counters is not calls[1].counters
 
 
-@pytest.mark.parametrize(("struct", "record"), [("Unit", UnitRecord), ("Item", ItemRecord)])
-def test_structs_match_their_records(struct, record):
-    header = (ROOT / "csrc/cuda/items.h").read_text()
-    body = re.search(rf"struct {struct} {{(.*?)}};", header, re.DOTALL)[1]
-    assert tuple(re.findall(r"(\w+)[,;]", re.sub("//.*", "", body))) == record._fields
+def members(header, struct):
+    """As (name, is a double), with arrays and nested structs spelled out as the records do."""
+    text = re.sub("//.*", "", (ROOT / "csrc" / header).read_text())
+    body = re.search(rf"struct {struct} {{(.*?)(FK_INLINE|}};)", text, re.DOTALL)[1]
+    for kind, names in re.findall(r"(\w+) ([^;]*);", body):
+        for name, size in re.findall(r"(\w+)(?:\[(\d)\])?", names):
+            if kind == "Addressing":
+                yield from ((f"{name}_{inner}", False) for inner, _ in members(header, kind))
+            elif size:
+                yield from (
+                    (re.sub("(_at)?$", rf"_{i}\1", name, count=1), False) for i in range(int(size))
+                )
+            else:
+                assert kind in (("int",) if "cuda" in header else ("Index", "double"))
+                yield name, kind == "double"
+
+
+@pytest.mark.parametrize(
+    ("header", "name", "record"),
+    [
+        ("plan.h", "LayerRecord", LayerRecord),
+        ("cpu/kernel.h", "Method", cpu.MethodRecord),
+        ("cuda/items.h", "Unit", UnitRecord),
+        ("cuda/items.h", "Item", ItemRecord),
+    ],
+)
+def test_structs_match_their_records(header, name, record):
+    fields = [(field, kind is float) for field, kind in get_type_hints(record).items()]
+    assert list(members(header, name)) == fields
+
+
+def test_the_kinds_of_item_match():
+    body = re.search(
+        r"enum Kind : int {(.*?)}", (ROOT / "csrc/cuda/items.h").read_text(), re.DOTALL
+    )[1]
+    assert re.findall(r"\w+", body) == [kind.name for kind in ItemKind]
+
+
+def test_a_whole_number_in_a_float_field_is_stored_as_a_double():
+    assert words([cpu.MethodRecord(3, 5)])[:2].tobytes() == struct.pack("dq", 3.0, 5)
+
+
+def test_every_back_end_has_a_name_that_users_can_give():
+    assert get_args(BackendName) == ("auto", *choice.BACKENDS)
+
+
+def test_a_module_older_than_its_sources_names_the_way_out(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "csrc", tmp_path, dirs_exist_ok=True)
+    monkeypatch.setattr(sources, "CSRC", tmp_path)
+    (tmp_path / "cuda/items.h").write_text("another module's")
+    assert native.load.__wrapped__("_cpu") is native.load("_cpu")
+    (tmp_path / "cpu/tiled.h").write_text("changed")
+    with pytest.raises(native.Unavailable, match=r"changed since _cpu was built.*pip install -e"):
+        native.load.__wrapped__("_cpu")
 
 
 def test_a_module_that_was_never_built_names_the_way_out():

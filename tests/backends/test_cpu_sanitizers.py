@@ -38,7 +38,7 @@ def test_geometry_under_address_and_undefined_behaviour_sanitizers():
     # One build, for this processor, under all three names.
     names = [f"-Wl,--defsym=_ZN2fk3cpu{len(n)}{n}E=_ZN2fk3cpu7genericE" for n in ("avx2", "avx512")]
     commands = [
-        [*flags, *emulator.INCLUDES, "-c", "cpu/module.cpp"],
+        [*flags, *emulator.binding_flags("cpu")],
         [
             *checked,
             "-DFK_BUILD=generic",

@@ -9,13 +9,15 @@ import sys
 import pytest
 import torch
 
-from frame_kernels.backends.gpu import cuda
+from frame_kernels.backends.gpu import cuda, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import ItemRecord, Tiles
 from tests import emulator, sanitizers
 from tests.mixed import STRENGTH, Mixed
 
-VARIANTS = [(operand, tiles) for operand, all_tiles in cuda.VARIANTS.items() for tiles in all_tiles]
+VARIANTS = [
+    (operand, tiles) for operand, all_tiles in tuning.CUDA_TILES.items() for tiles in all_tiles
+]
 DEFAULT = VARIANTS[0]
 
 MISSING_BARRIER = ("cuda/product.cuh", "__syncthreads();  // this stage has arrived", "//")

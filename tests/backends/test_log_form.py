@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from frame_kernels.core import reference
-from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds, Job, LayerSpec
 from frame_kernels.core.validation import checked_geometry
-from frame_kernels.runtime import autograd, parts
+from frame_kernels.runtime import parts, program
 from frame_kernels.runtime.dispatch import evaluate
 from tests import oracle
 from tests.oracle import Case, error, value_and_gradient
@@ -23,7 +23,7 @@ FORMS = {"following": None, "absolute": (0.25, 0.5), "upper": (0.0, 0.5)}
 
 def term_of(case, bounds, pull=1.0):
     geometry = checked_geometry(torch.empty(case.shape), **case.options)
-    return Term(str(case), geometry, Bounds(*bounds or DEFAULT_BOUNDS), bounds is None, pull)
+    return LayerSpec(str(case), geometry, Bounds(*bounds or DEFAULT_BOUNDS), bounds is None, pull)
 
 
 def fused(target, case, bounds, output="log"):
@@ -126,7 +126,7 @@ def test_following_groups_in_any_layout(target, layout):
 
 
 def test_a_gradient_that_backward_computes_again(target, monkeypatch):
-    monkeypatch.setattr(autograd, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(program, "MEMORY_BUDGET", 0)
     monkeypatch.setattr(parts, "_cache", {})
     assert_as_oracle(fused(target, GROUPED, None), uneven(GROUPED), GROUPED, None, 1e-12)
 

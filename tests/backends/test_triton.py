@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from frame_kernels.backends.gpu import launch as gpu
-from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu import triton_launch, tuning
 from frame_kernels.backends.gpu.items import ItemRecord
 from tests import ROOT
 from tests.conftest import INTERPRETING
@@ -78,7 +78,7 @@ def run_concurrently(monkeypatch):
     def program(arguments, blocks):
         main.frame_kernel[blocks,](**triton_launch.kernel_arguments(arguments, "interpreter"))
 
-    mixed = Mixed(triton_launch.INTERPRETED.small)
+    mixed = Mixed(tuning.INTERPRETED.small)
     buffers = mixed.plan.buffers(gradient=True)
     gpu.prepare(mixed.plan, triton_launch.tiles_for, run)(mixed.weights, buffers, STRENGTH)
     return mixed.error(buffers)
@@ -108,7 +108,7 @@ def test_a_wait_that_cannot_end_is_an_error(monkeypatch):
         launch(mixed.weights, mixed.plan.buffers(gradient=False), STRENGTH)
 
 
-@pytest.mark.parametrize("tiles", [triton_launch.LARGE, triton_launch.SMALL], ids=str)
+@pytest.mark.parametrize("tiles", [tuning.LARGE, tuning.SMALL], ids=str)
 def test_the_tiles_of_real_gpus(tiles):
     mixed = Mixed(tiles.size, torch.float32, "cpu" if INTERPRETING else "cuda")
     buffers = mixed.plan.buffers(gradient=True)

@@ -10,10 +10,15 @@ from pathlib import Path
 import filelock
 import pybind11
 
+from frame_kernels.backends import sources
 from tests import ROOT
 
 HERE = Path(__file__).parent
 INCLUDES = [f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"]
+
+
+def binding_flags(name):
+    return [*INCLUDES, f'-DFK_SOURCES="{sources.digest(name)}"', "-c", f"{name}/module.cpp"]
 
 
 def cached_build(name, commands, plant=None):
@@ -21,9 +26,9 @@ def cached_build(name, commands, plant=None):
 
     `plant` is (file, text, replacement): a bug to put into the copy.
     """
-    sources = [*ROOT.glob("csrc/**/*.*"), *HERE.glob("*.h")]
+    files = [*ROOT.glob("csrc/**/*.*"), *HERE.glob("*.h")]
     digest = hashlib.sha256(repr((commands, plant)).encode())
-    for source in sorted(sources):
+    for source in sorted(files):
         digest.update(source.read_bytes())
     folder = ROOT / "build" / "tests" / f"{name}-{digest.hexdigest()[:12]}"
     with filelock.FileLock(folder.with_suffix(".lock")):
@@ -42,7 +47,7 @@ def cached_build(name, commands, plant=None):
 def build(sanitizer=None, plant=None, blocks=2):
     """The path of a `_cuda` module whose kernel runs on CPU threads."""
     compiler = ["c++", "-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
-    binding = cached_build("binding", [[*compiler, *INCLUDES, "-c", "cuda/module.cpp"]])
+    binding = cached_build("binding", [[*compiler, *binding_flags("cuda")]])
     flags = ["-O1", "-g1", f"-fsanitize={sanitizer}"] if sanitizer else ["-O2"]
     flags += ["-march=native", f"-I{HERE}", f"-DFK_EMULATED_BLOCKS={blocks}", "-DFK_SPINS=300000"]
     inputs = [str(binding / "module.o"), "-xc++", "cuda/launch.cu"]

@@ -18,10 +18,10 @@ from triton.backends.compiler import GPUTarget
 
 from frame_kernels import frame_penalty, gram_row_sums
 from frame_kernels.backends.gpu import launch as gpu
-from frame_kernels.backends.gpu import triton_launch
+from frame_kernels.backends.gpu import triton_launch, tuning
 from frame_kernels.backends.gpu.items import ItemKind
 from frame_kernels.backends.gpu.triton_kernel.main import frame_kernel
-from frame_kernels.core.job import DEFAULT_BOUNDS, Job, Term
+from frame_kernels.core.job import DEFAULT_BOUNDS, Job, LayerSpec
 from frame_kernels.core.plan import make_plan
 from frame_kernels.core.validation import checked_geometry
 
@@ -42,11 +42,13 @@ def prepare(layers: Layers, sm: int, operand: torch.dtype) -> tuple[Launch, Resu
     """The package's own launch, compiled but not run, and views of where its results will be."""
     defaults: dict[str, Any] = {"stride": 1, "dilation": 1, "groups": 1}
     defaults |= {"transposed": False, "side": "auto"}
-    terms = [Term("", checked_geometry(w, **defaults | own), DEFAULT_BOUNDS) for w, own in layers]
+    specs = [
+        LayerSpec("", checked_geometry(w, **defaults | own), DEFAULT_BOUNDS) for w, own in layers
+    ]
     weights = [weight for weight, _ in layers]
-    plan = make_plan(Job(tuple(terms), "sum", "auto"), weights, [True] * len(weights))
+    plan = make_plan(Job(tuple(specs), "sum", "auto"), weights, [True] * len(weights))
     buffers, calls = plan.buffers(gradient=True), list[Any]()
-    tiles = triton_launch.default_tiles("cuda", sm, operand)
+    tiles = tuning.triton_tiles("cuda", sm, operand)
     torch.backends.cudnn.allow_tf32 = operand == torch.float16  # this chooses the operands
     gpu.prepare(plan, lambda *_: tiles, calls.append)(weights, buffers, STRENGTH)
     (call,) = calls

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels.runtime import autograd, parts
+from frame_kernels.runtime import parts, program
 from tests import oracle
 from tests.networks import (
     COMPUTED,
@@ -45,9 +45,9 @@ def full_precision(monkeypatch):
 @pytest.fixture
 def launches(monkeypatch):
     """The plan of every forward launch."""
-    plans, forward = [], autograd.Program.forward
+    plans, forward = [], program.Program.forward
     monkeypatch.setattr(
-        autograd.Program,
+        program.Program,
         "forward",
         lambda self, *a: (plans.append(self.plan), forward(self, *a))[1],
     )
@@ -329,7 +329,7 @@ def test_several_devices(target, launches, elsewhere):
 def test_gradient_past_the_budget_is_recomputed(target, regularize, monkeypatch):
     model = integer_network(target)
     saved = gradients_of(model, 3 * regularize(model)())
-    monkeypatch.setattr(autograd, "MEMORY_BUDGET", 0)
+    monkeypatch.setattr(program, "MEMORY_BUDGET", 0)
     monkeypatch.setattr(parts, "_cache", {})
     value = regularize(model)()
     assert value.grad_fn.unclaimed == {"gradient": None}

@@ -1,6 +1,8 @@
 """What an earlier version stored still opens, and computes what it did."""
 
 import json
+import pickle
+import pickletools
 import shutil
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 from bench.thesis.finished import Run
+from frame_kernels.regularizers import stored
 from tests.bench.test_thesis_commands import run, training, write_data
 from tests.oracle import error
 from tests.stored import make
@@ -39,6 +42,28 @@ def test_a_pickled_model_keeps_its_regularizer(name):
     assert repr(model.regularizer) == EXPECTED[name]["printed"]
     for figure, values in make.outcome(model).items():
         assert error(numbers(values), numbers(EXPECTED[name][figure])) < 1e-12, figure
+
+
+@pytest.mark.usefixtures("one_rank")
+@pytest.mark.parametrize("name", make.REGULARIZERS)
+def test_a_new_pickle_names_only_the_public_class_and_computes_the_same(name):
+    model = opened(name)
+    model.regularizer.note = "the user's own"
+    data = pickle.dumps(model, protocol=2)
+    named = {x for op, x, _ in pickletools.genops(data) if op.name == "GLOBAL" and "frame_k" in x}
+    assert named == {f"frame_kernels {type(model.regularizer).__name__}"}
+    again = pickle.loads(data)
+    assert again.regularizer.note == "the user's own"
+    assert repr(again.regularizer) == EXPECTED[name]["printed"]
+    assert make.outcome(again) == make.outcome(model)
+
+
+def test_a_pickle_from_a_later_version_says_so(monkeypatch):
+    with monkeypatch.context() as later:
+        later.setattr(stored, "FORMAT", stored.FORMAT + 1)
+        data = pickle.dumps(opened("frame"))
+    with pytest.raises(ValueError, match="a later frame_kernels"):
+        pickle.loads(data)
 
 
 def test_a_pickled_regularizer_compiles():
@@ -75,11 +100,11 @@ def test_thesis_results_give_their_report(source, tmp_path):
 
 
 def test_the_same_command_finds_its_thesis_run_and_would_train_it_alike(tmp_path):
-    data, (stored,) = write_data(tmp_path / "data"), (STORED / "runs").iterdir()
+    data, (kept,) = write_data(tmp_path / "data"), (STORED / "runs").iterdir()
     shutil.copytree(STORED / "runs", tmp_path / "kept")
     for runs in ("kept", "fresh"):
         run(*training(data, tmp_path / runs, make.THESIS))
         (folder,) = (tmp_path / runs).iterdir()
-        assert folder.name == stored.name
-        assert Run(folder).identity == Run(stored).identity
+        assert folder.name == kept.name
+        assert Run(folder).identity == Run(kept).identity
         assert error(numbers(make.logits(folder)), numbers(EXPECTED["logits"])) < 1e-4

@@ -6,8 +6,8 @@ from torch import nn
 
 import frame_kernels as fk
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import Bounds, Job, Term
-from frame_kernels.runtime import autograd, custom_ops, parts
+from frame_kernels.core.job import Bounds, Job, LayerSpec
+from frame_kernels.runtime import custom_ops, parts, program
 from frame_kernels.runtime.dispatch import evaluate
 from tests import oracle
 from tests.networks import (
@@ -21,9 +21,9 @@ from tests.networks import (
 )
 from tests.oracle import Case, error, value_and_gradient
 
-TERMS = (
-    Term("first", Geometry((2, 1), (1, 2), groups=2), Bounds(0.1, 0.2)),
-    Term("second", Geometry(side="output"), Bounds(1.0, 1.0)),
+SPECS = (
+    LayerSpec("first", Geometry((2, 1), (1, 2), groups=2), Bounds(0.1, 0.2)),
+    LayerSpec("second", Geometry(side="output"), Bounds(1.0, 1.0)),
 )
 
 
@@ -131,12 +131,12 @@ def test_computed_weights(device, kind):
 
 
 @pytest.mark.parametrize("budget", [0, 1 << 30], ids=["recomputed", "saved"])
-@pytest.mark.parametrize("squared", [False, True])
-def test_one_weight_twice_and_a_retained_graph(device, monkeypatch, squared, budget):
-    monkeypatch.setattr(autograd, "MEMORY_BUDGET", budget)
+@pytest.mark.parametrize("form", ["hinge", "distance"])
+def test_one_weight_twice_and_a_retained_graph(device, monkeypatch, form, budget):
+    monkeypatch.setattr(program, "MEMORY_BUDGET", budget)
     monkeypatch.setattr(parts, "_cache", {})
     weight = weights_for(device, torch.float64)[1]
-    job = Job((TERMS[1], TERMS[1]), "scaled", "auto", squared)
+    job = Job((SPECS[1], SPECS[1]), "scaled", "auto", form)
 
     def function():
         return evaluate(job, [weight, weight], 0.5)
@@ -159,7 +159,7 @@ def test_half_weights_are_scaled_before_rounding(device):
 def test_second_derivative_through_the_operator(device):
     weights = weights_for(device, torch.float64)
     assert torch.autograd.gradgradcheck(
-        lambda *weights: custom_ops.evaluate(Job(TERMS, "sum", "auto"), weights),
+        lambda *weights: custom_ops.evaluate(Job(SPECS, "sum", "auto"), weights),
         weights,
         fast_mode=True,
     )
@@ -187,7 +187,7 @@ def test_bad_input_raises_as_in_eager_mode():
 )
 def test_opcheck(device, output, dtype):
     weights = [(weight / 4).detach().requires_grad_() for weight in weights_for(device, dtype)]
-    job = ([True, True], *custom_ops.encode(Job(TERMS, output, "auto")))
+    job = ([True, True], *custom_ops.encode(Job(SPECS, output, "auto")))
     torch.library.opcheck(torch.ops.frame_kernels.penalty, (weights, *job))
     weights = [weight.detach() for weight in weights]
     result, saved = torch.ops.frame_kernels.penalty(weights, *job)
@@ -197,13 +197,13 @@ def test_opcheck(device, output, dtype):
 
 def test_operators_check_what_reaches_a_kernel():
     weights = [weight.detach() for weight in weights_for("cpu")]
-    job = ([True, True], *custom_ops.encode(Job(TERMS, "rows", "auto")))
+    job = ([True, True], *custom_ops.encode(Job(SPECS, "rows", "auto")))
     result, saved = torch.ops.frame_kernels.penalty(weights, *job)
     for upstream in (result[:, 1:], result.half()):
         with pytest.raises(ValueError, match="upstream"):
             torch.ops.frame_kernels.gradient(upstream, saved, weights, *job)
     with pytest.raises(ValueError, match="one device and dtype"):
         torch.ops.frame_kernels.penalty([weights[0], weights[1].half()], *job)
-    negative = TERMS[0]._replace(geometry=Geometry((-1, 1), (1, 1)))
+    negative = SPECS[0]._replace(geometry=Geometry((-1, 1), (1, 1)))
     with pytest.raises(ValueError, match="at least 1"):
         custom_ops.evaluate(Job((negative,), "sum", "auto"), weights[:1])

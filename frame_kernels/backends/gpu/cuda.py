@@ -7,16 +7,10 @@ from torch import Tensor
 
 from frame_kernels.backends import native
 from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.records import buffer_addresses
 from frame_kernels.core.plan import Launch, Plan
-
-VARIANTS = {
-    torch.float16: [Tiles(128, 64, 32, 8, 4), Tiles(128, 64, 32, 4, 4)],
-    torch.float32: [Tiles(64, 64, 32, 4, 3)],
-    torch.float64: [Tiles(64, 64, 16, 4, 3)],
-}
-"""What ``launch.cu`` is built for, by operand; the first is the default."""
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # enum Dtype
 
@@ -44,7 +38,7 @@ def scale(flat: Tensor, factor: Tensor) -> None:
 
 
 def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
-    return VARIANTS[operand][0]
+    return tuning.CUDA_TILES[operand][0]
 
 
 def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:

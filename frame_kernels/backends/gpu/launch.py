@@ -1,6 +1,5 @@
 """What the two GPU back ends share: the choice of operands, the tables, and memory for a launch."""
 
-import dataclasses
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
@@ -15,7 +14,7 @@ from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.schedule import Batch, Schedule, make_schedule
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.records import Addresses
-from frame_kernels.core.plan import Buffers, Launch, Layer, Plan
+from frame_kernels.core.plan import Buffers, Launch, Plan
 
 OFFSET_LIMIT = 1 << 31
 _KEPT_UPLOADS = 32  # per plan
@@ -64,8 +63,7 @@ def prepare(
     addresses, uploads = Addresses(plan), _Uploads(device)
     # The kernels' offsets have 32 bits. Only a sparse view can pass that, and it is copied.
     far = [i for i, layer in enumerate(plan.layers) if layer.last_offset >= OFFSET_LIMIT]
-    layers = [_compact(x) if i in far else x for i, x in enumerate(plan.layers)]
-    plan = dataclasses.replace(plan, layers=tuple(layers))
+    plan = plan.cloned(far)
 
     @functools.cache
     def scheduled(operand: torch.dtype, gradient: bool) -> tuple[Tiles, Schedule]:
@@ -98,11 +96,6 @@ def prepare(
                 )
 
     return launch
-
-
-def _compact(layer: Layer) -> Layer:
-    """`layer`, for a clone of its weight."""
-    return layer._replace(strides=layer.gradient_strides)
 
 
 _captured: dict[int, Tensor] = {}

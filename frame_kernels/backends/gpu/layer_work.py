@@ -25,7 +25,7 @@ from frame_kernels.backends.gpu.lines import Lines
 from frame_kernels.backends.gpu.ordering import BLOCKS, Stages, Timed
 from frame_kernels.backends.records import positions, three_axes
 from frame_kernels.core.geometry import Bank
-from frame_kernels.core.plan import Layer, check_workspace, round_up
+from frame_kernels.core.plan import LayerPlan, check_workspace, round_up
 
 _NARROW_COLUMNS = 16
 PART_COLUMNS = 512  # at least
@@ -54,7 +54,7 @@ class LayerWork:
     def __init__(
         self,
         index: int,
-        layer: Layer,
+        layer: LayerPlan,
         tiles: Tiles,
         dtypes: tuple[torch.dtype, torch.dtype],
         differentiate: bool,

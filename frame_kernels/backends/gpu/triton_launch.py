@@ -9,14 +9,10 @@ import torch
 from torch import Tensor
 
 from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core.plan import GRADIENT_BLOCK, Launch, Plan
-
-LARGE = Tiles(size=128, small=64, depth=64, warps=4, stages=3)  # two blocks fit an H100's SM
-SMALL = Tiles(size=64, small=64, depth=64, warps=4, stages=3)
-FULL_PRECISION = Tiles(size=64, small=64, depth=16, warps=8, stages=2)
-INTERPRETED = Tiles(size=64, small=32, depth=16, warps=1, stages=1)
 
 SPINS = 1 << 25  # each is a round trip to L2, so tens of seconds
 _TRAPS = {"cuda": "trap; // $0", "hip": "s_trap 2 ; $0", "interpreter": ""}
@@ -39,15 +35,7 @@ def prepare(plan: Plan) -> Launch:
 
 
 def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
-    return default_tiles(*_target(device)[:2], operand)
-
-
-def default_tiles(platform: str, architecture: int | str, operand: torch.dtype) -> Tiles:
-    if platform == "interpreter":
-        return INTERPRETED
-    if operand != torch.float16:
-        return FULL_PRECISION
-    return LARGE if architecture in (90, 100) else SMALL  # elsewhere LARGE spills
+    return tuning.triton_tiles(*_target(device)[:2], operand)
 
 
 def run(arguments: gpu.Arguments) -> None:

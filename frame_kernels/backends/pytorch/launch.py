@@ -8,7 +8,8 @@ from torch import Tensor
 from frame_kernels.backends.pytorch.correlation import Scratch, correlation
 from frame_kernels.backends.transforms import dead_zone
 from frame_kernels.core import reference
-from frame_kernels.core.plan import Buffers, Launch, Layer, Plan
+from frame_kernels.core.job import Form
+from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
 
 
 def check(device: torch.device) -> None:
@@ -23,7 +24,7 @@ def prepare(plan: Plan) -> Launch:
             buffers.total.zero_()
             for index, (layer, weight) in enumerate(zip(plan.layers, weights, strict=True)):
                 bank = layer.bank.gather(weight.to(dtype))
-                penalty = _run_layer(layer, bank, plan.squared, buffers, strength, scratch)
+                penalty = _run_layer(layer, bank, plan.form, buffers, strength, scratch)
                 buffers.penalties[index] = penalty
                 value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
                 buffers.total.add_(value, alpha=strength)
@@ -41,9 +42,15 @@ def _products_are_rounded(device: torch.device) -> bool:
 
 
 def _run_layer(
-    layer: Layer, bank: Tensor, squared: bool, buffers: Buffers, strength: float, scratch: Scratch
+    layer: LayerPlan,
+    bank: Tensor,
+    form: Form,
+    buffers: Buffers,
+    strength: float,
+    scratch: Scratch,
 ) -> Tensor:
     """Writes the layer's row sums and gradient, and returns its R."""
+    squared = form == "distance"
     correlated = correlation(bank, scratch)
     z = correlated.gram()  # [lag, group, i, j]
     centre = z[0].diagonal(dim1=1, dim2=2)
@@ -58,7 +65,7 @@ def _run_layer(
 
     rows = slice(layer.row_start, layer.row_start + diagonal.numel())
     buffers.sums[:, rows] = torch.stack([diagonal, radius]).flatten(1)
-    penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, squared)
+    penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, form)
     if buffers.gradient is None or layer.gradient_start < 0:
         return penalty
     scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
@@ -84,12 +91,12 @@ def _run_layer(
 
 
 def _hinge(
-    diagonal: Tensor, radius: Tensor, layer: Layer, squared: bool
+    diagonal: Tensor, radius: Tensor, layer: LayerPlan, form: Form
 ) -> tuple[Tensor, Tensor, Tensor]:
     """R, and half the derivatives of the rows' summed penalties by each diagonal and radius."""
     bounds = layer.bounds
-    if squared:
-        penalty = reference.hinge(diagonal, radius, bounds, squared).mean()
+    if form == "distance":
+        penalty = reference.hinge(diagonal, radius, bounds, form).mean()
         return penalty, diagonal - bounds.lower, torch.full_like(radius, 0.5)
     below, above, unit = excess = reference.excess_of(diagonal, radius, bounds, layer.follows)
     penalty, by_diagonal, by_radius = excess.squares().mean(), below - above, -below - above

@@ -1,0 +1,86 @@
+"""A plan bound to a back end: what runs under every route."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from frame_kernels.backends import choice
+from frame_kernels.core.job import Job
+from frame_kernels.core.plan import GRADIENT_BLOCK, MEMORY_BUDGET, Plan, make_plan, round_up
+
+
+def saves_gradient(job: Job, plan: Plan) -> bool:
+    """Whether forward computes the gradient. Row sums have none until backward."""
+    return job.output != "rows" and 0 < plan.gradient_size * plan.real.itemsize <= MEMORY_BUDGET
+
+
+class Program:
+    """A job bound to a back end, for weights of one device, dtype and set of layouts."""
+
+    def __init__(self, job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+        self.job = job
+        self.plan = make_plan(job, weights, wanted)
+        self.backend, self.launch = choice.prepare(job.backend, self.plan)
+        self._scale = choice.scaler(self.backend)
+        self.saves_gradient = saves_gradient(job, self.plan)
+
+    def forward(self, weights: Sequence[Tensor], strength: float) -> tuple[Tensor, Tensor | None]:
+        """The job's result and, if it is worth keeping, the flat gradient of the total."""
+        buffers = self.plan.buffers(self.saves_gradient)
+        self.launch(weights, buffers, strength)
+        if self.job.output == "rows":
+            return buffers.sums, None
+        return buffers.penalties if self.job.output == "layers" else buffers.total, buffers.gradient
+
+    def gradient(self, weights: Sequence[Tensor], strength: float, upstream: Tensor) -> Tensor:
+        """The flat gradient, where `forward` kept none."""
+        coefficients = upstream.contiguous() if self.job.output == "rows" else None
+        buffers = self.plan.buffers(True, coefficients)
+        self.launch(weights, buffers, strength)
+        assert buffers.gradient is not None
+        return buffers.gradient
+
+    def scaled(self, flat: Tensor, upstream: Tensor, consume: bool) -> Tensor:
+        """`flat` times `upstream`, in the weights' dtype; with `consume`, in place if it can be."""
+        dtype = self.plan.dtype
+        out = flat if consume and dtype == flat.dtype else torch.empty_like(flat, dtype=dtype)
+        if self.job.output == "rows":
+            out.copy_(flat)
+        elif self.job.output == "layers":
+            factors = upstream.index_select(0, self._block_layers)[:, None]
+            torch.mul(flat.view(-1, GRADIENT_BLOCK), factors, out=out.view(-1, GRADIENT_BLOCK))
+        elif out is flat:
+            self._scale(flat, upstream)
+        else:
+            torch.mul(flat, upstream, out=out)
+        return out
+
+    def without_gaps(self, flat: Tensor) -> Tensor:
+        """`flat`, with zeros between the layers, where no back end writes."""
+        return flat.index_fill_(0, self._gaps, 0)
+
+    @cached_property
+    def _gaps(self) -> Tensor:
+        ends = [
+            layer.gradient_start + math.prod(layer.shape)
+            for layer in self.plan.layers
+            if layer.gradient_start >= 0
+        ]
+        gaps = [index for end in ends for index in range(end, round_up(end, GRADIENT_BLOCK))]
+        return torch.tensor(gaps, dtype=torch.int64, device=self.plan.device)
+
+    @cached_property
+    def _block_layers(self) -> Tensor:
+        """The layer that each block of the flat gradient belongs to."""
+        starts = {i: layer.gradient_start for i, layer in enumerate(self.plan.layers)}
+        starts = {i: start for i, start in starts.items() if start >= 0}
+        edges = itertools.pairwise([*starts.values(), self.plan.gradient_size])
+        blocks = torch.tensor(
+            [(end - start) // GRADIENT_BLOCK for start, end in edges], device="cpu"
+        )
+        layers = torch.tensor(list(starts), dtype=torch.int32, device="cpu")
+        return layers.repeat_interleave(blocks).to(self.plan.device)
