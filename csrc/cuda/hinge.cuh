@@ -27,12 +27,9 @@ __device__ void hinge(const Work<V>& work) {
   };
 
   double penalties = 0, by_scales = 0;
-  Real top_scale = 0, top_product = 0;
   for (int row = first; row < end; row += V::THREADS) {
     const Hinge<Real> terms = hinge_of(row);
     penalties += terms.penalty, by_scales += terms.by_scale;
-    top_scale = fmax(top_scale, scales[row]);
-    top_product = fmax(top_product, fabs(terms.by_radius) * scales[row]);
   }
   const Real penalty_sum = work.reduce(Real(penalties), Add{});
   Term<Real> term =
@@ -44,15 +41,30 @@ __device__ void hinge(const Work<V>& work) {
   if (!work.unit.differentiate) return;
 
   if (given) term.factor = 1, term.shift = 0;
-  top_scale = work.reduce(top_scale, Larger{});
-  top_product = fabs(term.factor) * work.reduce(top_product, Larger{});
-  for (int row = first; row < end; row += V::THREADS) {
-    const auto [own, slope] = factors_of(term, hinge_of(row));
-    // The largest that a factor of the row can be becomes the peak.
-    const Real limit = fmax(fabs(own) * scales[row], fabs(slope) * top_scale + top_product);
-    work.row_array(GAINS)[row] = V::HALF ? 1 / fmax(limit / PEAK, Real(0x1p-120)) : 1;
-    work.row_array(OWNS)[row] = own;
-    work.row_array(SLOPES)[row] = slope;
+  // The largest that a factor of a row can be becomes the peak. Only its own group has a say, so
+  // each group gets a team of threads.
+  const int rows = layer.rows, groups = layer.groups;
+  int team = 1;
+  while (team < min(rows, V::THREADS)) team *= 2;
+  const int place = work.thread % team, leader = work.thread - place;
+  for (int first_group = 0; first_group < groups; first_group += V::THREADS / team) {
+    const int group = first_group + work.thread / team;
+    const int start = layer.row_start + min(group, groups) * rows;
+    const int stop = group < groups ? start + rows : 0;
+    Real top_scale = 0, top_product = 0;
+    for (int row = start + place; V::HALF && row < stop; row += team) {
+      top_scale = fmax(top_scale, scales[row]);
+      top_product = fmax(top_product, fabs(factors_of(term, hinge_of(row)).slope) * scales[row]);
+    }
+    top_scale = work.reduce(top_scale, leader, 1, team, Larger{});
+    top_product = work.reduce(top_product, leader, 1, team, Larger{});
+    for (int row = start + place; row < stop; row += team) {
+      const auto [own, slope] = factors_of(term, hinge_of(row));
+      const Real limit = fmax(fabs(own) * scales[row], fabs(slope) * top_scale + top_product);
+      work.row_array(GAINS)[row] = V::HALF ? 1 / fmax(limit / PEAK, Real(0x1p-120)) : 1;
+      work.row_array(OWNS)[row] = own;
+      work.row_array(SLOPES)[row] = slope;
+    }
   }
 }
 

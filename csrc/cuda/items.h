@@ -12,8 +12,9 @@ enum Kind : int {
   GRAM_PART,
   GRAM_SUM,
   GRAM,
+  NARROW_PACK,
+  NARROW_GRAM,
   RADIUS,
-  NARROW_SUMS,
   HINGE,
   WEIGH,
   GRADIENT,
@@ -22,7 +23,8 @@ enum Kind : int {
 };
 enum RowArray : int { SCALES, SLOPES, OWNS, GAINS, TERMS };
 
-constexpr int PACK_LINES = 64, NARROW_GROUPS = 32, ALIGNMENT = 256, LAYERS_DONE = 0;
+constexpr int PACK_LINES = 64, NARROW_GROUPS = 32, NARROW_BLOCK = 32, ALIGNMENT = 256,
+              LAYERS_DONE = 0;
 
 struct Unit {
   int first_row, rows, group_rows, columns, column_phases, padded, pitch, span, parts;

@@ -80,7 +80,8 @@ __global__ void __launch_bounds__(V::THREADS, 2)
     case RESCALE: rescale(work); break;
     case GRAM_SUM: gram_sum(small); break;
     case RADIUS: radius(work); break;
-    case NARROW_SUMS: work.with_weight([&](auto* weight) { narrow_sums(work, weight); }); break;
+    case NARROW_PACK: work.with_weight([&](auto* weight) { narrow_pack(work, weight); }); break;
+    case NARROW_GRAM: narrow_gram(work); break;
     case HINGE: hinge(work); break;
     case NARROW_GRADIENT: narrow_gradient(work); break;
     case FINISH: finish(work); break;

@@ -14,7 +14,7 @@ __device__ int locate(const Work<V>& work, int column, int tap, int stride, int 
 }
 
 template <class V, class Weight>
-__device__ void narrow_sums(const Work<V>& work, const Weight* weight) {
+__device__ void narrow_pack(const Work<V>& work, const Weight* weight) {
   using Real = typename V::Real;
   constexpr int N = NARROW_GROUPS, WARPS = V::THREADS / N;
   const Unit& unit = work.unit;
@@ -22,11 +22,10 @@ __device__ void narrow_sums(const Work<V>& work, const Weight* weight) {
   const int taps = unit.taps, lags = 2 * unit.centre + 1, columns = unit.columns;
   const int* positions = work.arguments.words + unit.positions_at;
   Real* const bank = work.template array<Real>(unit.packed) + row;
-  Real* const signs = work.template array<Real>(unit.signs) + row;
 
   for (int entry = warp; entry < columns * lags; entry += WARPS) bank[entry * N] = 0;
   __syncthreads();
-  Real squares = 0, sizes = 0;
+  Real squares = 0;
   for (int entry = warp; entry < columns * taps; entry += WARPS) {
     const int column = entry / taps, tap = entry % taps;
     const int offset = locate(work, column, tap, unit.weight_column, unit.weight_phases_at);
@@ -34,24 +33,37 @@ __device__ void narrow_sums(const Work<V>& work, const Weight* weight) {
     bank[(column * lags + positions[tap]) * N] = x;
     squares += x * x;
   }
-  const Real diagonal = work.reduce(squares, row, N, WARPS, Add{});  // also publishes the bank
+  const Real diagonal = work.reduce(squares, row, N, WARPS, Add{});
+  if (warp == 0 && row < unit.rows) {
+    work.diagonals()[unit.first_row + row] = diagonal;
+    work.row_array(SCALES)[unit.first_row + row] = 1;
+  }
+}
 
-  for (int lag = warp; lag <= lags / 2; lag += WARPS) {
+template <class V>
+__device__ void narrow_gram(const Work<V>& work) {
+  using Real = typename V::Real;
+  constexpr int N = NARROW_GROUPS, WARPS = V::THREADS / N;
+  const Unit& unit = work.unit;
+  const int row = work.thread % N, warp = work.thread / N, lags = 2 * unit.centre + 1;
+  const int first = work.item.column, end = min(first + NARROW_BLOCK, unit.centre + 1);
+  const int* positions = work.arguments.words + unit.positions_at;
+  const Real* const bank = work.template array<Real>(unit.packed) + row;
+  Real sizes = 0;
+  for (int lag = first + warp; lag < end; lag += WARPS) {
     Real z = 0;
-    for (int column = 0; lag > 0 && column < columns; ++column)
+    for (int column = 0; lag > 0 && column < unit.columns; ++column)
 #pragma unroll 4
-      for (int tap = 0; tap < taps; ++tap) {
+      for (int tap = 0; tap < unit.taps; ++tap) {
         const Real* left = bank + (column * lags + positions[tap]) * N;
         z += left[0] * left[lag * N];
       }
-    signs[lag * N] = sign(z);
+    work.template array<Real>(unit.signs)[lag * N + row] = sign(z);
     sizes += fabs(z);
   }
-  const Real radius = 2 * work.reduce(sizes, row, N, WARPS, Add{});
-  if (warp == 0 && row < unit.rows) {
-    const int at = unit.first_row + row;
-    work.diagonals()[at] = diagonal, work.radii()[at] = radius, work.row_array(SCALES)[at] = 1;
-  }
+  sizes = 2 * work.reduce(sizes, row, N, WARPS, Add{});
+  if (warp == 0)
+    work.template array<Real>(unit.partials)[first / NARROW_BLOCK * unit.padded + row] = sizes;
 }
 
 template <class V>
@@ -66,7 +78,8 @@ __device__ void narrow_gradient(const Work<V>& work) {
   const Real own = work.of_row(OWNS, row), slope = work.of_row(SLOPES, row);
   Real* const out = work.gradient();
 
-  for (int entry = work.thread / N; entry < unit.columns * taps; entry += WARPS) {
+  const int end = min(work.item.column + NARROW_BLOCK, unit.columns * taps);
+  for (int entry = work.item.column + work.thread / N; entry < end; entry += WARPS) {
     const int column = entry / taps, tap = entry % taps, position = positions[tap];
     const Real* line = bank + column * lags * N;
     Real result = 0;

@@ -9,5 +9,5 @@ def is_transforming() -> bool:
 
 
 def has_memory(tensor: torch.Tensor) -> bool:
-    """False for the batched gradients of a vectorised Jacobian."""
-    return torch._C._has_storage(tensor)
+    """Whether its memory holds its value: not if batched, lazily negated or known to be zero."""
+    return torch._C._has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())

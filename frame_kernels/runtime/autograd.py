@@ -24,7 +24,7 @@ class FramePenalty(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         program: Program = ctx.program
-        if needs_plain_form(upstream):
+        if needs_plain_form(upstream) or type(upstream) not in (Tensor, torch.nn.Parameter):
             arguments = (ctx.saved_tensors, ctx.strength, ctx.needs_input_grad[2:], upstream)
             return None, None, *reference.gradients(program.job, *arguments)
         # The first backward takes the saved buffer and hands it on, so no second model-sized one
@@ -36,5 +36,5 @@ class FramePenalty(torch.autograd.Function):
 
 
 def needs_plain_form(upstream: Tensor) -> bool:
-    """Whether a backward is batched, or must be differentiable itself. No kernel serves those."""
+    """Whether a backward must be differentiable itself, or no kernel can read `upstream`."""
     return torch.is_grad_enabled() or not has_memory(upstream)

@@ -229,6 +229,37 @@ def test_columns_split_into_parts(target, case, monkeypatch):
         assert error(gradient, wanted[1]) < target.tolerance(dtype)
 
 
+@pytest.mark.parametrize("groups", [2, 32])
+@pytest.mark.parametrize("factor", [2.0**-50, 2.0**14])
+def test_a_group_keeps_its_gradient_beside_a_far_larger_one(target, groups, factor):
+    case = Case((128, 70), groups=groups)
+    weight = case.integers() / 8
+    weight[:64] *= factor
+    _, gradient = value_and_gradient(
+        lambda w: fk.frame_penalty(w, groups=groups, backend=target.backend),
+        weight.to(target.device),
+    )
+    for ours, wanted in zip(
+        gradient.chunk(groups), expected(weight, case)[1].chunk(groups), strict=True
+    ):
+        assert error(ours, wanted) < target.tolerance()
+
+
+def test_an_upstream_gradient_whose_memory_is_not_its_value(target):
+    weight = Case((4, 3)).integers().to(target.device)
+
+    def gradient(finish):
+        return value_and_gradient(
+            lambda w: finish(fk.frame_penalty(w, backend=target.backend)), weight
+        )[1]
+
+    def conjugated(penalty):  # its backward gives a lazily negated 3
+        return (torch.complex(torch.ones_like(penalty), penalty).conj() * (2 + 3j)).real
+
+    assert error(gradient(conjugated), 3 * expected(weight.cpu(), Case((4, 3)))[1]) < 1e-5
+    assert not gradient(torch.sgn).any()
+
+
 def test_tables_are_uploaded_only_when_weights_move():
     mixed, calls = Mixed(2), []
     launch = gpu.prepare(mixed.plan, cuda.tiles_for, calls.append)

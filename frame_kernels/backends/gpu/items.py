@@ -29,6 +29,7 @@ from frame_kernels.backends.records import LayerRecord
 from frame_kernels.core.plan import round_up
 
 NARROW_GROUPS = 32
+NARROW_BLOCK = 32  # lags of a gram item, or entries of a gradient item
 PACK_LINES = 64  # at a time; half as many where threads run along the columns
 MOST_PARTS = 32
 ALIGNMENT = 256  # bytes; the workspace is addressed in these
@@ -41,13 +42,14 @@ class ItemKind(enum.IntEnum):
     GRAM_PART = 2
     GRAM_SUM = 3
     GRAM = 4
-    RADIUS = 5
-    NARROW_SUMS = 6
-    HINGE = 7
-    WEIGH = 8
-    GRADIENT = 9  # nothing waits for this kind or the later ones
-    NARROW_GRADIENT = 10
-    FINISH = 11
+    NARROW_PACK = 5
+    NARROW_GRAM = 6
+    RADIUS = 7
+    HINGE = 8
+    WEIGH = 9
+    GRADIENT = 10  # nothing waits for this kind or the later ones
+    NARROW_GRADIENT = 11
+    FINISH = 12
 
 
 PRODUCTS = (ItemKind.GRAM_PART, ItemKind.GRAM, ItemKind.GRADIENT)
@@ -101,7 +103,7 @@ class UnitRecord(NamedTuple):
     packed: int  # [tap, padded, pitch] operands; narrow: [column, lag, group] reals
     signs: int  # [half of the lags, padded, padded] int8; narrow: [half of the lags, group] reals
     factors: int = 0  # [lag, padded, padded] operands
-    partials: int = 0  # [lag, tile, padded] reals
+    partials: int = 0  # [lag, tile, padded] reals; narrow: [block of lags, padded]
     part_rows: int = 0  # [part, 2, padded] reals: scales and diagonals
     part_grams: int = 0  # [half of the lags, part, padded, padded] reals
 
@@ -115,7 +117,7 @@ class ItemRecord(NamedTuple):
     after: int = 0  # it waits for the layer's counter to reach this, and raises it when done
     size: int = 0  # of its tile
     row: int = 0
-    column: int = 0  # gram, weigh: the other row
+    column: int = 0  # gram, weigh: the other row; narrow: the first lag or entry
     length: int = 0  # pack: blocks of lines; gram: pairs of taps; radius: partial sums
     lines_at: int = 0  # see `lines`
     along_lines: int = 0  # neighbouring threads take neighbouring lines, or else columns

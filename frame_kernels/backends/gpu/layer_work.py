@@ -13,6 +13,7 @@ import torch
 from frame_kernels.backends.gpu.items import (
     ALIGNMENT,
     MOST_PARTS,
+    NARROW_BLOCK,
     NARROW_GROUPS,
     PACK_LINES,
     ItemKind,
@@ -128,7 +129,8 @@ class LayerWork:
         """The length and type of each of a unit's arrays, in the order of `UnitRecord`."""
         bank, half, square = self.bank, self.bank.lags // 2 + 1, self.padded**2
         if is_narrow(bank):
-            return [(n * NARROW_GROUPS, real) for n in (bank.columns * bank.lags, half)]
+            lengths = [NARROW_GROUPS * bank.columns * bank.lags, NARROW_GROUPS * half]
+            return [(n, real) for n in (*lengths, 0, -(-half // NARROW_BLOCK) * self.padded)]
         parts = self.parts * (self.parts > 1)
         return [
             (bank.tap_count * self.padded * self.pitch, operand),
@@ -165,11 +167,16 @@ class LayerWork:
             yield from self._gradient_items(words, unit)
 
     def _narrow_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
-        time = _ITEM + unit.columns * unit.taps * (1 + unit.centre // 32) / 10
-        kinds = [(ItemKind.NARROW_SUMS, self.weight), (ItemKind.NARROW_GRADIENT, self.gradient)]
-        for kind, lines in kinds[: 1 + self.differentiate]:
-            lines_at = words.add(lines.by_tap(unit.rows, NARROW_GROUPS))
-            yield Timed(time, ItemRecord(kind, lines_at=lines_at))
+        entries, lags = unit.columns * unit.taps, range(0, unit.centre + 1, NARROW_BLOCK)
+        at = words.add(self.weight.by_tap(unit.rows, NARROW_GROUPS))
+        yield Timed(_ITEM + entries / 30, ItemRecord(ItemKind.NARROW_PACK, lines_at=at))
+        for lag in lags:
+            yield Timed(_ITEM + entries / 10, ItemRecord(ItemKind.NARROW_GRAM, column=lag))
+        yield Timed(_ITEM, ItemRecord(ItemKind.RADIUS, length=len(lags)))
+        at = words.add(self.gradient.by_tap(unit.rows, NARROW_GROUPS))
+        for entry in range(0, entries * self.differentiate, NARROW_BLOCK):
+            item = ItemRecord(ItemKind.NARROW_GRADIENT, column=entry, lines_at=at)
+            yield Timed(_ITEM + unit.taps / 10, item)
 
     def _pack_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
         along, time = self.weight.along_lines, self._pack_time(unit.span)

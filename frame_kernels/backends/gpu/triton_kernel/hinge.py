@@ -28,7 +28,8 @@ def _real(word: tl.tensor) -> tl.tensor:
 @triton.jit
 def _log1p(x: tl.tensor) -> tl.tensor:
     rounded = 1 + x  # its error cancels in the quotient
-    return tl.where(rounded == 1, x, tl.log(rounded) * (x / tl.where(rounded == 1, 1, rounded - 1)))
+    itself = (rounded == 1) | (rounded == float("inf"))
+    return tl.where(itself, x, tl.log(rounded) * (x / tl.where(itself, 1, rounded - 1)))
 
 
 @triton.jit
@@ -54,6 +55,47 @@ def _rows(
 
 
 @triton.jit
+def _store_factors(
+    work: Work,
+    layer: LayerRecord,
+    gauge: tl.tuple,
+    given: tl.tuple,
+    term: tl.tuple,
+    GROUPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    OPERAND: tl.constexpr,
+) -> None:
+    """The largest that a factor of a row can be becomes the peak. Only its own group has a say."""
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    factor, shift = term
+    groups, rows = layer.groups.to(tl.int32), layer.rows.to(tl.int32)
+    scales, lanes = row_array(work, SCALES), tl.arange(0, ROWS)[None, :]
+    for first_group in range(0, groups, GROUPS):
+        group = first_group + tl.arange(0, GROUPS)[:, None]
+        first, end = layer.row_start + group * rows + lanes, tl.where(group < groups, rows, 0)
+        top_scale, top_product = tl.zeros([GROUPS, ROWS], REAL), tl.zeros([GROUPS, ROWS], REAL)
+        if tl.float16 == OPERAND:
+            for start in range(0, rows, ROWS):
+                scale = tl.load(scales + first + start, start + lanes < end, other=0.0)
+                _, _, by_radius, _ = _rows(work, gauge, given, first + start, start + lanes < end)
+                top_scale = tl.maximum(top_scale, scale)
+                top_product = tl.maximum(top_product, tl.abs(factor * by_radius) * scale)
+        tops = (tl.max(top_scale, 1, keep_dims=True), tl.max(top_product, 1, keep_dims=True))
+        for start in range(0, rows, ROWS):
+            at, inside = first + start, start + lanes < end
+            _, by_diagonal, by_radius, _ = _rows(work, gauge, given, at, inside)
+            own, slope = 2 * factor * (by_diagonal + shift), factor * by_radius
+            gain = tl.full([GROUPS, ROWS], 1, REAL)
+            if tl.float16 == OPERAND:
+                limit = tl.abs(own) * tl.load(scales + at, inside, other=0.0)
+                limit = tl.maximum(limit, tl.abs(slope) * tops[0] + tops[1])
+                gain = 1 / tl.maximum(limit / PEAK, 2.0**-120)
+            tl.store(row_array(work, OWNS) + at, own, inside)
+            tl.store(row_array(work, SLOPES) + at, slope, inside)
+            tl.store(row_array(work, GAINS) + at, gain, inside)
+
+
+@triton.jit
 def hinge(
     work: Work,
     layer: LayerRecord,
@@ -64,7 +106,7 @@ def hinge(
 ) -> None:
     REAL: tl.constexpr = work.sums.dtype.element_ty
     count = (layer.groups * layer.rows).to(tl.int32)
-    lanes, scales = tl.arange(0, BLOCK), row_array(work, SCALES)
+    lanes = tl.arange(0, BLOCK)
     first = layer.row_start + lanes
     lower, upper, rows = _real(layer.lower), _real(layer.upper), count.to(REAL)
     middle = ((lower + upper) / 2).to(REAL)
@@ -79,15 +121,12 @@ def hinge(
     gauge = (lower.to(REAL), upper.to(REAL), scale, inverse)
 
     row_penalties, by_scales = tl.zeros([BLOCK], REAL), tl.zeros([BLOCK], REAL)
-    top_scales, top_products = tl.zeros([BLOCK], REAL), tl.zeros([BLOCK], REAL)
     for start in range(0, count, BLOCK):
-        at, inside = first + start, start + lanes < count
-        row_scale = tl.load(scales + at, inside, other=0.0)
-        row_penalty, _, by_radius, by_scale = _rows(work, gauge, given, at, inside)
+        row_penalty, _, _, by_scale = _rows(
+            work, gauge, given, first + start, start + lanes < count
+        )
         row_penalties += row_penalty
         by_scales += by_scale
-        top_scales = tl.maximum(top_scales, row_scale)
-        top_products = tl.maximum(top_products, tl.abs(by_radius) * row_scale)
 
     penalty, share = tl.sum(row_penalties) / rows, _real(layer.share).to(REAL)
     shared, coefficient = share * penalty, (strength * _real(layer.pull)).to(REAL)
@@ -100,19 +139,11 @@ def hinge(
         (layer.follows != 0) & (given[1] == 0), tl.sum(by_scales) / (rows * middle), 0.0
     )
 
-    top_scale, top_product = tl.max(top_scales), tl.abs(factor) * tl.max(top_products)
-    for start in range(0, count * work.unit.differentiate, BLOCK):
-        at, inside = first + start, start + lanes < count
-        _, by_diagonal, by_radius, _ = _rows(work, gauge, given, at, inside)
-        own, slope = 2 * factor * (by_diagonal + shift), factor * by_radius
-        gain = tl.full([BLOCK], 1, REAL)
-        if tl.float16 == OPERAND:  # the largest that a factor of the row can be becomes the peak
-            limit = tl.abs(own) * tl.load(scales + at, inside, other=0.0)
-            limit = tl.maximum(limit, tl.abs(slope) * top_scale + top_product)
-            gain = 1 / tl.maximum(limit / PEAK, 2.0**-120)
-        tl.store(row_array(work, OWNS) + at, own, inside)
-        tl.store(row_array(work, SLOPES) + at, slope, inside)
-        tl.store(row_array(work, GAINS) + at, gain, inside)
+    if work.unit.differentiate:
+        if layer.rows >= BLOCK // 4:
+            _store_factors(work, layer, gauge, given, (factor, shift), 1, BLOCK, OPERAND)
+        else:
+            _store_factors(work, layer, gauge, given, (factor, shift), BLOCK // 8, 16, OPERAND)
 
 
 @triton.jit

@@ -13,13 +13,17 @@ from frame_kernels.backends.gpu.triton_kernel.access import Work, fields
 from frame_kernels.backends.gpu.triton_kernel.gradient import gradient, weigh
 from frame_kernels.backends.gpu.triton_kernel.gram import gram, gram_sum, radius
 from frame_kernels.backends.gpu.triton_kernel.hinge import finish, hinge
-from frame_kernels.backends.gpu.triton_kernel.narrow import narrow_gradient, narrow_sums
+from frame_kernels.backends.gpu.triton_kernel.narrow import (
+    narrow_gradient,
+    narrow_gram,
+    narrow_pack,
+)
 from frame_kernels.backends.gpu.triton_kernel.pack import pack, rescale
 from frame_kernels.backends.records import LayerRecord
 
 _KINDS = [tl.constexpr(int(kind)) for kind in ItemKind]
-PACK, RESCALE, GRAM_PART, GRAM_SUM, GRAM, RADIUS = _KINDS[:6]
-NARROW_SUMS, HINGE, WEIGH, GRADIENT, NARROW_GRADIENT, FINISH = _KINDS[6:]
+PACK, RESCALE, GRAM_PART, GRAM_SUM, GRAM, NARROW_PACK, NARROW_GRAM = _KINDS[:7]
+RADIUS, HINGE, WEIGH, GRADIENT, NARROW_GRADIENT, FINISH = _KINDS[7:]
 PACK_LINES = tl.constexpr(items.PACK_LINES)
 LAYERS_DONE = tl.constexpr(items.LAYERS_DONE)
 LAYER_WORDS = tl.constexpr(len(LayerRecord._fields))
@@ -37,8 +41,12 @@ def _layer(work: Work) -> LayerRecord:
 @triton.jit
 def _wait(counter: tl.tensor, target: tl.tensor, SPINS: tl.constexpr, TRAP: tl.constexpr) -> None:
     spins = 0
-    while (tl.atomic_add(counter, 0, sem="acquire") < target) & (spins < SPINS):
-        spins += 1
+    if tl.atomic_add(counter, 0, sem="acquire") < target:
+        # Each acquire empties the L1 cache, which another block is using.
+        while (tl.atomic_add(counter, 0, sem="relaxed") < target) & (spins < SPINS):
+            spins += 1
+        if tl.atomic_add(counter, 0, sem="acquire") < target:  # used, so that it is waited for
+            spins = SPINS
     if spins == SPINS:  # a bug must end in an error, never in a hung GPU
         if TRAP != "":
             tl.inline_asm_elementwise(TRAP, "=r", [], tl.int32, is_pure=False, pack=1)
@@ -109,6 +117,8 @@ def frame_kernel(
     elif item.kind == HINGE:
         given = (coefficients, has_coefficients)
         hinge(work, _layer(work), given, penalties, strength, OPERAND)
+    elif item.kind == NARROW_GRAM:
+        narrow_gram(work)
     elif item.kind == NARROW_GRADIENT:
         narrow_gradient(work, flat + _layer(work).gradient_start + unit.gradient_start)
     elif item.kind == FINISH:
@@ -116,8 +126,8 @@ def frame_kernel(
     else:
         weight = tl.load(addresses + item.layer).to(tl.pointer_type(WEIGHT))
         weight += unit.weight_start
-        if item.kind == NARROW_SUMS:
-            narrow_sums(work, weight)
+        if item.kind == NARROW_PACK:
+            narrow_pack(work, weight)
         elif item.along_lines:
             pack(work, weight, PACK_LINES, TILE, True, OPERAND)
         else:

@@ -17,7 +17,7 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
 )
 
 GROUPS = tl.constexpr(items.NARROW_GROUPS)
-BLOCK = tl.constexpr(32)
+BLOCK = tl.constexpr(items.NARROW_BLOCK)
 
 
 @triton.jit
@@ -31,15 +31,21 @@ def _locate(
 
 
 @triton.jit
-def narrow_sums(work: Work, weight: tl.tensor) -> None:
+def _arrays(work: Work) -> tl.tuple:
+    """The taps' positions, and each group's bank and signs."""
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    unit, row = work.unit, tl.arange(0, GROUPS)[None, :]
+    bank, signs = array(work, unit.packed, REAL), array(work, unit.signs, REAL)
+    return work.words + unit.positions_at, bank + row, signs + row
+
+
+@triton.jit
+def narrow_pack(work: Work, weight: tl.tensor) -> None:
     REAL: tl.constexpr = work.sums.dtype.element_ty
     unit = work.unit
-    taps, centre, columns, lags = unit.taps, unit.centre, unit.columns, 2 * unit.centre + 1
+    taps, columns, lags = unit.taps, unit.columns, 2 * unit.centre + 1
     row, block = tl.arange(0, GROUPS), tl.arange(0, BLOCK)[:, None]
-    positions = work.words + unit.positions_at
-    bank = array(work, unit.packed, REAL) + row[None, :]
-    signs = array(work, unit.signs, REAL) + row[None, :]
-
+    positions, bank, _ = _arrays(work)
     for start in range(0, columns * lags, BLOCK):
         tl.store(bank + (start + block) * GROUPS, 0.0, start + block < columns * lags)
     tl.debug_barrier()
@@ -50,44 +56,40 @@ def narrow_sums(work: Work, weight: tl.tensor) -> None:
         x = tl.load(weight + offsets, real, other=0.0).to(REAL)
         tl.store(bank + (column * lags + tl.load(positions + tap)) * GROUPS, x, column < columns)
         squares += x * x
-    tl.debug_barrier()
+    tl.store(work.sums + unit.first_row + row, tl.sum(squares, 0), row < unit.rows)
+    tl.store(row_array(work, SCALES) + unit.first_row + row, 1.0, row < unit.rows)
 
-    sizes = tl.zeros([BLOCK, GROUPS], REAL)
-    for start in range(0, centre + 1, BLOCK):
-        lag = start + block
-        z = tl.zeros([BLOCK, GROUPS], REAL)
-        for column in range(columns):
-            for tap in range(taps):
-                left = bank + (column * lags + tl.load(positions + tap)) * GROUPS
-                z += tl.load(left) * tl.load(left + lag * GROUPS, lag <= centre, other=0.0)
-        z = tl.where(lag == 0, 0.0, z)
-        tl.store(signs + lag * GROUPS, sign(z).to(REAL), lag <= centre)
-        sizes += tl.abs(z)
-    at, inside = unit.first_row + row, row < unit.rows
-    tl.store(work.sums + at, tl.sum(squares, 0), inside)
-    tl.store(work.sums + work.row_count + at, 2 * tl.sum(sizes, 0), inside)
-    tl.store(row_array(work, SCALES) + at, 1.0, inside)
+
+@triton.jit
+def narrow_gram(work: Work) -> None:
+    REAL: tl.constexpr = work.sums.dtype.element_ty
+    unit, lag = work.unit, work.item.column + tl.arange(0, BLOCK)[:, None]
+    positions, bank, signs = _arrays(work)
+    z = tl.zeros([BLOCK, GROUPS], REAL)
+    for column in range(unit.columns):
+        for tap in range(unit.taps):
+            left = bank + (column * (2 * unit.centre + 1) + tl.load(positions + tap)) * GROUPS
+            z += tl.load(left) * tl.load(left + lag * GROUPS, lag <= unit.centre, other=0.0)
+    z = tl.where(lag == 0, 0.0, z)
+    tl.store(signs + lag * GROUPS, sign(z).to(REAL), lag <= unit.centre)
+    partials = array(work, unit.partials, REAL) + work.item.column // BLOCK * unit.padded
+    tl.store(partials + tl.arange(0, GROUPS), 2 * tl.sum(tl.abs(z), 0))
 
 
 @triton.jit
 def narrow_gradient(work: Work, out: tl.tensor) -> None:
-    REAL: tl.constexpr = work.sums.dtype.element_ty
-    unit = work.unit
-    taps, columns, lags = unit.taps, unit.columns, 2 * unit.centre + 1
-    row, block = tl.arange(0, GROUPS)[None, :], tl.arange(0, BLOCK)[:, None]
-    positions = work.words + unit.positions_at
-    bank, signs = array(work, unit.packed, REAL) + row, array(work, unit.signs, REAL) + row
-    own, slope = of_rows(work, OWNS, row), of_rows(work, SLOPES, row)
-
-    for start in range(0, columns * taps, BLOCK):
-        column, tap = (start + block) // taps, (start + block) % taps
-        position = tl.load(positions + tap)
-        line = bank + tl.minimum(column, columns - 1) * lags * GROUPS
-        result = tl.zeros([BLOCK, GROUPS], REAL)
-        for index in range(taps):
-            other = tl.load(positions + index)
-            signed = tl.load(signs + tl.abs(other - position) * GROUPS)
-            result += signed * tl.load(line + other * GROUPS)
-        result = 2 * slope * result + own * tl.load(line + position * GROUPS)
-        offsets, real = _locate(work, column, tap, unit.gradient_column, unit.gradient_phases_at)
-        tl.store(out + offsets, result, real)
+    unit, row = work.unit, tl.arange(0, GROUPS)[None, :]
+    positions, bank, signs = _arrays(work)
+    entry = work.item.column + tl.arange(0, BLOCK)[:, None]
+    column, tap = entry // unit.taps, entry % unit.taps
+    position = tl.load(positions + tap)
+    line = bank + tl.minimum(column, unit.columns - 1) * (2 * unit.centre + 1) * GROUPS
+    result = tl.zeros([BLOCK, GROUPS], work.sums.dtype.element_ty)
+    for index in range(unit.taps):
+        other = tl.load(positions + index)
+        signed = tl.load(signs + tl.abs(other - position) * GROUPS)
+        result += signed * tl.load(line + other * GROUPS)
+    result *= 2 * of_rows(work, SLOPES, row)
+    result += of_rows(work, OWNS, row) * tl.load(line + position * GROUPS)
+    offsets, real = _locate(work, column, tap, unit.gradient_column, unit.gradient_phases_at)
+    tl.store(out + offsets, result, real)

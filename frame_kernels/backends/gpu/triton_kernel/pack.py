@@ -17,10 +17,11 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
 )
 
 MOST_PARTS = tl.constexpr(items.MOST_PARTS)
-PEAK_EXPONENT = tl.constexpr(6)  # far from float16's subnormals, with room for larger entries
-NORM_EXPONENT = tl.constexpr(12)  # of a row that was too large, on the next try
+PEAK_EXPONENT = tl.constexpr(6)  # far from float16's subnormals, with room for better entries
+NORM_EXPONENT = tl.constexpr(12)  # of a row on the next try
 SAFE_SQUARES = tl.constexpr(65504.0**2)  # a row with a smaller sum has no entry that overflows
-LAST_EXPONENT = tl.constexpr(253)  # biased, as they all are here; its inverse is still normal
+BLIND_EXPONENT = tl.constexpr(127 - 52)  # at which any usual row has a finite, non-zero sum
+LAST_EXPONENT = tl.constexpr(253)  # its inverse is still normal
 
 
 @triton.jit
@@ -70,7 +71,7 @@ def pack(
     """Each row has its own scale, as dead rows are 1e15 times smaller than live ones.
 
     The first tile sets it, so that the weight is read once. If a later entry might have overflowed,
-    the item starts again with a larger scale.
+    or that tile was zero, the item starts again with a scale from the row's norm.
     """
     REAL: tl.constexpr = work.sums.dtype.element_ty
     item, unit = work.item, work.unit
@@ -94,7 +95,8 @@ def pack(
                 if tl.float16 == OPERAND:
                     if scaled == 0:
                         top = tl.max(tl.where(same_row, tl.max(tl.abs(x), 1)[:, None], 0.0), 0)
-                        exponent, scaled = tl.maximum(_exponent(top) - PEAK_EXPONENT, 1), 1
+                        exponent = tl.maximum(_exponent(top) - PEAK_EXPONENT, 1)
+                        exponent, scaled = tl.where(top == 0, BLIND_EXPONENT, exponent), 1
                     x *= _power(254 - exponent, REAL)[:, None]
                 squares += tl.sum(x * x, 1)
                 inside = (place >= 0) & (column < end)[None, :]
@@ -103,10 +105,13 @@ def pack(
         again = 0
         if tl.float16 == OPERAND:
             unsafe = (squares >= SAFE_SQUARES) & (exponent < LAST_EXPONENT)
-            larger = exponent + (_exponent(squares) - 127 >> 1) - NORM_EXPONENT
-            exponent = tl.where(unsafe, tl.minimum(larger, LAST_EXPONENT), exponent)
+            unsafe |= (squares > 0) & (squares < 1) & (exponent > 1)
+            better = exponent + (_exponent(squares) - 127 >> 1) - NORM_EXPONENT
+            exponent = tl.where(unsafe, tl.minimum(tl.maximum(better, 1), LAST_EXPONENT), exponent)
             again = tl.max(unsafe.to(tl.int32))
 
+    if tl.float16 == OPERAND:  # a row of zeros must not have the largest scale
+        exponent = tl.where(squares == 0, 1, exponent)
     scale = _power(exponent, REAL)
     first = (row < unit.rows) & (tl.load(table + 3 * LINES) == row)  # the lanes of tap 0
     scales, diagonals = row_array(work, SCALES) + unit.first_row, work.sums + unit.first_row
