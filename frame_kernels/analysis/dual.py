@@ -47,8 +47,8 @@ def reconstruct(layer: nn.Module, output: Tensor) -> Tensor:
     fits = output.ndim - axes in (1, 2) if axes else output.ndim >= 1
     if not fits or output.shape[-axes - 1] != channels or not output.numel():
         raise ValueError(
-            f"output has shape {tuple(output.shape)}, but {found.label} returns {channels} channels "
-            f"followed by {axes} spatial axes; pass what the layer returned."
+            f"output has shape {tuple(output.shape)}, but {found.label} returns {channels} "
+            f"channels followed by {axes} spatial axes; pass what the layer returned."
         )
     batch, size = output.shape[: -axes - 1], output.shape[output.ndim - axes :]
     y = output.double().reshape(-1, channels, math.prod(size))

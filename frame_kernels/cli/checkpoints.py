@@ -48,7 +48,7 @@ def renamed(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
     prefixes = [p for p in prefixes if sum(p + name in saved for name in own) > len(own) / 2]
     if len(prefixes) > 1 and "" not in prefixes:
         raise LoadError(
-            f"the checkpoint holds several models, under {few(prefixes, 3)}; save one of them alone."
+            f"the checkpoint holds several models, under {few(prefixes, 3)}; save one alone."
         )
     prefix = min(prefixes, key=len, default="")
     inner = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}

@@ -24,7 +24,7 @@ class _Plain:
 
 def install(public: dict[str, Any], figures: ModuleType) -> None:
     """Lets pickle find the old names. `public` has the package's own."""
-    modules = {
+    modules: dict[str, dict[str, Any]] = {
         "geometry": {"Geometry": Geometry},
         "job": {"Bounds": Bounds, "Job": _Plain, "Term": _Plain},
         "layers": {"Site": _Plain},

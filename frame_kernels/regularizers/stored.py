@@ -15,7 +15,7 @@ FORMAT = 2  # `migration` has the earlier one
 
 def state_of(attributes: dict[str, Any]) -> dict[str, Any]:
     """Attributes other than those named here are stored as they are."""
-    state = attributes | {"_format": FORMAT}
+    state: dict[str, Any] = attributes | {"_format": FORMAT}
     del state["_strength_input"]
     state["_layers"] = [
         (x.name, x.module, tuple(x.geometry), x.attribute, x.third) for x in state["_layers"]

@@ -14,7 +14,7 @@ from frame_kernels.core.geometry import Geometry
 from frame_kernels.core.job import DEFAULT_BOUNDS, Job, LayerSpec
 from frame_kernels.core.plan import Buffers, make_plan, result_dtype
 
-# A large tile; a small one, with phases and bundled groups; narrow items. Each has a shape, a stride,
+# A large tile; a small one, with phases and bundled groups; narrow items. Each has a shape, stride,
 # groups, and a scale that makes the gradients alike in size, so that none hides another's error.
 _LAYERS = [((125, 120), (), 1, 0.25), ((8, 3, 3, 2), (2, 1), 2, 1.0), ((3, 1, 3), (1,), 3, 2.0)]
 # By operand. The weights are small integers, so every sign is exact.
