@@ -18,11 +18,9 @@ from frame_kernels.validation import checked_backend, checked_bounds
 GivenBounds = tuple[float, float] | Mapping[Any, tuple[float, float] | None] | None
 Weighting = Literal["log", "scaled", "sum"]
 
-NORMALISED_PULL = 5.0
-"""Times the strength, on a layer with no given bounds that a batch normalisation follows.
-
-At 1 a small ResNet's radius over diagonal fell by a quarter; docs/defaults.md has the runs.
-"""
+# What multiplies the strength on a layer with no given bounds; docs/defaults.md has the runs.
+NORMALISED_PULL = 5.0  # at 1, a small ResNet's radius over diagonal fell by only a quarter
+FOLLOWING_PULL = 0.3  # at 1, a denoiser under Adam lost 0.26 dB
 
 
 class FrameRegularizer(Regularizer):
@@ -35,7 +33,8 @@ class FrameRegularizer(Regularizer):
             which a layer takes its first match. A layer with none gets (0.25, 0.5). Under "log"
             those follow the layer's own scale, unless a batch normalisation comes after it; None
             in a dict makes them follow in any case.
-        strength: the coefficient; it can be changed between steps.
+        strength: the coefficient; it can be changed between steps. Under "log", a layer with no
+            given bounds gets a multiple of it, which printing the regularizer shows.
         weighting: "scaled" divides each layer's R by its rows x lags; "log" takes log1p of that,
             so that no layer can overpower the task; "sum" adds the R as they are.
         layers: which layers to cover, by name pattern, type or predicate.
@@ -105,9 +104,10 @@ class FrameRegularizer(Regularizer):
 
     def _describe(self, index: int) -> str:
         term = self._job.terms[index]
-        treatment = "follow its scale" if term.follows else tuple(term.bounds)
-        pull = "" if term.pull == 1 else f", before a batch norm: {term.pull:g} x strength"
-        return f"{super()._describe(index)}, bounds {treatment}{pull}"
+        bounds = "follow its scale" if term.follows else tuple(term.bounds)
+        pull = "" if term.pull == 1 else f", {term.pull:g} x strength"
+        reason = " before a batch norm" if pull and not term.follows else ""
+        return f"{super()._describe(index)}{reason}, bounds {bounds}{pull}"
 
 
 def _terms(
@@ -117,9 +117,10 @@ def _terms(
     terms = []
     for index, site in enumerate(sites):
         term = Term(site.label, site.geometry, given.get(index) or DEFAULT_BOUNDS)
-        if may_follow and given.get(index) is None:
-            free_gain = index not in given and site.module in normalised
-            term = term._replace(pull=NORMALISED_PULL) if free_gain else term._replace(follows=True)
+        if may_follow and index not in given and site.module in normalised:
+            term = term._replace(pull=NORMALISED_PULL)
+        elif may_follow and given.get(index) is None:
+            term = term._replace(follows=True, pull=FOLLOWING_PULL)
         terms.append(term)
     return tuple(terms)
 

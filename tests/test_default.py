@@ -7,7 +7,6 @@ from torch import nn
 
 import frame_kernels as fk
 from frame_kernels.parts import parts_of
-from frame_kernels.regularizer import NORMALISED_PULL
 from tests import oracle
 from tests.networks import case_of, dense_penalties, gradients_of, layers_of
 from tests.oracle import error
@@ -24,10 +23,10 @@ def network():
 @pytest.mark.parametrize(
     ("bounds", "treated", "pulls"),
     [
-        (None, [FIXED, None, None], [NORMALISED_PULL, 1, 1]),
+        (None, [FIXED, None, None], [5, 0.3, 0.3]),
         ((0, 0.125), [(0, 0.125)] * 3, [1, 1, 1]),
-        ({"2": (1, 2)}, [FIXED, (1, 2), None], [NORMALISED_PULL, 1, 1]),
-        ({"3": FIXED, "*": None}, [None, None, FIXED], [1, 1, 1]),
+        ({"2": (1, 2)}, [FIXED, (1, 2), None], [5, 1, 0.3]),
+        ({"3": FIXED, "*": None}, [None, None, FIXED], [0.3, 0.3, 1]),
     ],
     ids=str,
 )
@@ -62,8 +61,8 @@ def test_other_weightings_have_absolute_bounds_and_no_ceiling(weighting, bounds)
 
 def test_printing_shows_each_treatment():
     assert repr(fk.FrameRegularizer(network(), {"3": (0, 1)})).splitlines()[2:] == [
-        f"    0  Conv2d, bounds (0.25, 0.5), before a batch norm: {NORMALISED_PULL:g} x strength",
-        "    2  Conv2d, bounds follow its scale",
+        "    0  Conv2d before a batch norm, bounds (0.25, 0.5), 5 x strength",
+        "    2  Conv2d, bounds follow its scale, 0.3 x strength",
         "    3  Linear, bounds (0.0, 1.0)",
     ]
 

@@ -70,7 +70,7 @@ def test_repr():
     assert repr(regularizer).splitlines() == [
         "FrameRegularizer(strength=2.0, weighting='log', backend='auto')",
         "  covers 1:",
-        "    stem    Conv2d, bounds follow its scale",
+        "    stem    Conv2d, bounds follow its scale, 0.3 x strength",
         "  passes over 4:",
         "    body.1  excluded",
         "    head    not selected",

@@ -107,10 +107,14 @@ class PretrainedResNet(OnImages):
 
     measure = "accuracy, %"
 
-    side: int = 128
+    side: int = 64
+    frozen_norms: bool = False  # they keep their statistics, so a layer's gain is no longer free
 
     def model(self) -> nn.Module:
         return timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=_CLASSES)
+
+    def losses(self, model: nn.Module, setup: Setup) -> Iterator[Tensor]:
+        return super().losses(model.train(not self.frozen_norms), setup)
 
     def inputs(self, pixels: Tensor) -> Tensor:
         x = pixels / 255

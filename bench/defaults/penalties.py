@@ -9,4 +9,9 @@ PENALTIES: dict[str, Penalty] = {
     "none": lambda model: None,
     "default": fk.FrameRegularizer,
     "scaled": partial(fk.FrameRegularizer, weighting="scaled"),
+    "absolute": partial(fk.FrameRegularizer, bounds=(0.25, 0.5)),
+    "following": partial(fk.FrameRegularizer, bounds={"*": None}),
+    "weaker": partial(fk.FrameRegularizer, strength=0.002),
+    "stronger": partial(fk.FrameRegularizer, strength=0.03),
+    "strongest": partial(fk.FrameRegularizer, strength=1.0),
 }

@@ -38,7 +38,7 @@ def train(task: Task, penalty: Penalty, seed: int, setup: Setup) -> Record:
             torch.manual_seed(0)  # every run is scored on the same noise
             figures[split] = task.score(model.eval(), setup, split)
     figures["seconds"] = round(time.process_time() - start)
-    return {name: round(x, 4) if math.isfinite(x) else None for name, x in figures.items()}
+    return {name: round(x, 6) if math.isfinite(x) else None for name, x in figures.items()}
 
 
 def median_ratio(model: nn.Module) -> float:
