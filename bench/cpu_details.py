@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import frame_kernels as fk
 from bench import baselines, measure, resnets
 from bench.measure import Call, compare, forward_backward
+from bench.models import MODELS
 from bench.tables import markdown, milliseconds
 from frame_kernels import parts
 from frame_kernels.geometry import bank_of
@@ -105,6 +106,23 @@ def instruction_sets(seconds: float) -> Rows:
     yield {"ResNet-34, ms": ""} | {name: milliseconds(time) for name, time in times.items()}
 
 
+def weightings(seconds: float) -> Rows:
+    """What the ceiling and following bounds add to the time of the same model under "scaled"."""
+    for name in ("ResNet-34", "ResNeXt-50", "MobileNetV3", "ConvNeXt-T", "ViT-B16", "Tiny"):
+        model = MODELS[name]()
+        row: dict[str, object] = {'"log" over "scaled"': name}
+        for backend in ("cpu", "torch"):
+            calls: dict[str, Call] = {
+                key: forward_backward(
+                    fk.FrameRegularizer(model, weighting=key, backend=backend), model
+                )
+                for key in ("log", "scaled")
+            }
+            times = compare(calls, seconds)
+            row[backend] = f"{times['log'] / times['scaled'] - 1:+.1%}"
+        yield row
+
+
 def interfaces(seconds: float) -> Rows:
     for channels in (16, 384):
         layer = nn.Conv2d(channels, channels, 3)
@@ -123,7 +141,7 @@ def interfaces(seconds: float) -> Rows:
 
 def _interfaces(layer: nn.Conv2d) -> dict[str, dict[str, Callable[[], Tensor]]]:
     """Each of ours, and the same by self-convolution."""
-    weight, regularizer = layer.weight, fk.FrameRegularizer(layer)
+    weight, regularizer = layer.weight, fk.FrameRegularizer(layer, DEFAULT_BOUNDS)
     bank = bank_of(weight.shape, find_sites(layer)[0].geometry)
 
     def usual(gram: str, finish: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -149,7 +167,15 @@ def _interfaces(layer: nn.Conv2d) -> dict[str, dict[str, Callable[[], Tensor]]]:
 
 SECTIONS = {
     section.__name__: section
-    for section in (training_step, threads, memory, scaling, instruction_sets, interfaces)
+    for section in (
+        training_step,
+        threads,
+        memory,
+        scaling,
+        instruction_sets,
+        weightings,
+        interfaces,
+    )
 }
 
 

@@ -23,7 +23,8 @@ def table(records: Sequence[Record], split: Split) -> str:
             raise ValueError(f"{name!r} is no task, or lacks a run without a penalty for a seed.")
         digits = TASKS[name].digits
         before, after = ([run[split] for run in each] for each in (plain, runs))
-        change = "" if None in before + after else f"{fmean(after) - fmean(before):+.{digits}f}"
+        loose, tight = ([run["ratio"] for run in each] for each in (plain, runs))
+        finite = None not in before + after + loose + tight
         rows.append(
             {"Task": f"`{name}`"}
             | ({"Penalty": f"`{penalty}`"} if several else {})
@@ -32,9 +33,10 @@ def table(records: Sequence[Record], split: Split) -> str:
                 "Seeds": len(runs),
                 "Without": _cell(before, digits),
                 "With": _cell(after, digits),
-                "Change": change,
-                "Radius / diagonal without": _cell([run["ratio"] for run in plain], 2),
-                "with": _cell([run["ratio"] for run in runs], 2),
+                "Change": f"{fmean(after) - fmean(before):+.{digits}f}" if finite else "",
+                "Radius / diagonal without": _cell(loose, 2),
+                "with": _cell(tight, 2),
+                "change": f"{100 * (fmean(tight) / fmean(loose) - 1):+.2g}%" if finite else "",
             }
         )
     return markdown(rows)
