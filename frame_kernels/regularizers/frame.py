@@ -19,11 +19,9 @@ from frame_kernels.runtime.ranks import Split
 
 Weighting = Literal["log", "scaled", "sum"]
 
-NORMALISED_PULL = 5.0
-"""Times the strength, on a layer with no given bounds that a batch normalisation follows.
-
-At 1 a small ResNet's radius over diagonal fell by a quarter; docs/defaults.md has the runs.
-"""
+# What multiplies the strength on a layer with no given bounds; docs/defaults.md has the runs.
+NORMALISED_PULL = 5.0  # at 1, a small ResNet's radius over diagonal fell by only a quarter
+FOLLOWING_PULL = 0.3  # at 1, a denoiser under Adam lost 0.26 dB
 
 
 class FrameRegularizer(Regularizer):
@@ -36,7 +34,8 @@ class FrameRegularizer(Regularizer):
             which a layer takes its first match. A layer with none gets (0.25, 0.5). Under "log"
             those follow the layer's own scale, unless a batch normalisation comes after it; None
             in a dict makes them follow in any case.
-        strength: the coefficient; it can be changed between steps.
+        strength: the coefficient; it can be changed between steps. Under "log", a layer with no
+            given bounds gets a multiple of it, which printing the regularizer shows.
         weighting: "scaled" divides each layer's R by its rows x lags; "log" takes log1p of that,
             so that no layer can overpower the task; "sum" adds the R as they are.
         layers: which layers to cover, by name pattern, type or predicate.
@@ -101,9 +100,10 @@ class FrameRegularizer(Regularizer):
 
     def _describe(self, index: int) -> str:
         spec = self._job.specs[index]
-        treatment = "follow its scale" if spec.follows else tuple(spec.bounds)
-        pull = "" if spec.pull == 1 else f", before a batch norm: {spec.pull:g} x strength"
-        return f"{super()._describe(index)}, bounds {treatment}{pull}"
+        bounds = "follow its scale" if spec.follows else tuple(spec.bounds)
+        pull = "" if spec.pull == 1 else f", {spec.pull:g} x strength"
+        reason = " before a batch norm" if pull and not spec.follows else ""
+        return f"{super()._describe(index)}{reason}, bounds {bounds}{pull}"
 
 
 def _specs(
@@ -113,8 +113,9 @@ def _specs(
     specs = []
     for index, layer in enumerate(layers):
         spec = LayerSpec(layer.label, layer.geometry, given.get(index) or DEFAULT_BOUNDS)
-        if may_follow and given.get(index) is None:
-            free_gain = index not in given and layer.module in normalised
-            spec = spec._replace(pull=NORMALISED_PULL) if free_gain else spec._replace(follows=True)
+        if may_follow and index not in given and layer.module in normalised:
+            spec = spec._replace(pull=NORMALISED_PULL)
+        elif may_follow and given.get(index) is None:
+            spec = spec._replace(follows=True, pull=FOLLOWING_PULL)
         specs.append(spec)
     return tuple(specs)
