@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,17 +27,14 @@ Selection = Rule | Sequence[Rule]
 """A name pattern, a module type or a predicate of (name, module); or a list of alternatives."""
 
 
-class Survey(NamedTuple):
-    layers: list[Layer]
-    passed_over: dict[str, str]  # the reason, by name
-
-
 def find_layers(model: nn.Module, layers: Selection = "*", exclude: Selection = ()) -> list[Layer]:
     """The selected layers, in order; a tied weight once."""
-    return survey(model, layers, exclude).layers
+    return survey(model, layers, exclude)[0]
 
 
-def survey(model: nn.Module, layers: Selection, exclude: Selection) -> Survey:
+def survey(
+    model: nn.Module, layers: Selection, exclude: Selection
+) -> tuple[list[Layer], dict[str, str]]:
     """The selected layers, and why each other layer or matrix of `model` is left alone."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
@@ -70,7 +67,7 @@ def survey(model: nn.Module, layers: Selection, exclude: Selection) -> Survey:
             f"layers={layers!r} and exclude={exclude!r} leave no layer; "
             f"choose among {few([layer.name for layer in found], 5)}."
         )
-    return Survey(list(covered.values()), reasons | others)
+    return list(covered.values()), reasons | others
 
 
 def given_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> Mapping[int, Bounds | None]:

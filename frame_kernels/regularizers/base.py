@@ -18,7 +18,12 @@ class Regularizer(ABC):
     """Not an ``nn.Module``: as an attribute of its model it adds nothing to the state dict."""
 
     def __init__(
-        self, model: nn.Module, *, strength: float, layers: Selection, exclude: Selection
+        self,
+        model: nn.Module,
+        *,
+        strength: float = 0.01,
+        layers: Selection = "*",
+        exclude: Selection = (),
     ) -> None:
         self.strength = strength
         self._layers, self._passed_over = survey(model, layers, exclude)

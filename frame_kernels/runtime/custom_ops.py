@@ -19,10 +19,7 @@ from frame_kernels.runtime.autograd import needs_plain_form
 from frame_kernels.runtime.parts import program_of, wanted_by_autograd
 from frame_kernels.runtime.program import saves_gradient
 
-_JOB = (
-    "bool[] wanted, str labels, int[] geometries, float[] bounds, "
-    "bool[] follows, float[] pulls, str output, str backend, str form"
-)
+_JOB = "bool[] wanted, str labels, int[] integers, float[] reals, str output, str backend, str form"
 # The layout of the flat gradient follows the weights' strides, and a launch may upload tables.
 _TAGS = (torch.Tag.needs_exact_strides, torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag)
 
@@ -40,46 +37,31 @@ def evaluate(job: Job, weights: Sequence[Tensor]) -> Tensor:
     return result
 
 
-def encode(job: Job) -> tuple[str, list[int], list[float], list[bool], list[float], str, str, str]:
-    geometries: list[int] = []
+def encode(job: Job) -> tuple[str, list[int], list[float], str, str, str]:
+    integers: list[int] = []
     for spec in job.specs:
         stride, dilation, groups, transposed, side = spec.geometry
-        geometries += [groups, int(transposed), SIDES.index(side), len(stride), *stride, *dilation]
+        integers += [int(spec.follows), groups, int(transposed), SIDES.index(side), len(stride)]
+        integers += [*stride, *dilation]
     labels = "\n".join([spec.label for spec in job.specs])
-    bounds = [bound for spec in job.specs for bound in spec.bounds]
-    follows, pulls = [spec.follows for spec in job.specs], [spec.pull for spec in job.specs]
-    return labels, geometries, bounds, follows, pulls, job.output, job.backend, job.form
+    reals = [real for spec in job.specs for real in (*spec.bounds, spec.pull)]
+    return labels, integers, reals, job.output, job.backend, job.form
 
 
-def _decode(
-    labels: str,
-    geometries: list[int],
-    bounds: list[float],
-    follows: list[bool],
-    pulls: list[float],
-    *settings: Any,
-) -> Job:
-    specs = _specs(labels, tuple(geometries), tuple(bounds), tuple(follows), tuple(pulls))
-    return Job(specs, *settings)
+def _decode(labels: str, integers: list[int], reals: list[float], *settings: Any) -> Job:
+    return Job(_specs(labels, tuple(integers), tuple(reals)), *settings)
 
 
 @functools.lru_cache(maxsize=256)
-def _specs(
-    labels: str,
-    geometries: tuple[int, ...],
-    bounds: tuple[float, ...],
-    follows: tuple[bool, ...],
-    pulls: tuple[float, ...],
-) -> tuple[LayerSpec, ...]:
-    specs = []
-    fields = zip(labels.split("\n"), bounds[::2], bounds[1::2], follows, pulls, strict=True)
-    for label, lower, upper, following, pull in fields:
-        (groups, transposed, side, axes), rest = geometries[:4], geometries[4:]
-        stride, dilation, geometries = rest[:axes], rest[axes : 2 * axes], rest[2 * axes :]
+def _specs(labels: str, rest: tuple[int, ...], reals: tuple[float, ...]) -> tuple[LayerSpec, ...]:
+    specs, columns = [], (reals[::3], reals[1::3], reals[2::3])
+    for label, lower, upper, pull in zip(labels.split("\n"), *columns, strict=True):
+        (follows, groups, transposed, side, axes), rest = rest[:5], rest[5:]
+        stride, dilation, rest = rest[:axes], rest[axes : 2 * axes], rest[2 * axes :]
         if min(groups, *stride, *dilation, 1) < 1:
             raise ValueError(f"groups, stride and dilation of {label} must be at least 1.")
         geometry = Geometry(stride, dilation, groups, bool(transposed), SIDES[side])
-        specs.append(LayerSpec(label, geometry, Bounds(lower, upper), following, pull))
+        specs.append(LayerSpec(label, geometry, Bounds(lower, upper), bool(follows), pull))
     return tuple(specs)
 
 
