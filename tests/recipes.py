@@ -1,14 +1,28 @@
-"""The snippets of docs/recipes.md."""
+"""The programs in the docs: today's, and those of each release that have since changed."""
 
 import re
 
 from tests import ROOT
 
-PAGE = ROOT / "docs/recipes.md"
-SETUP, *SNIPPETS = re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.DOTALL)
-DISTRIBUTED = [snippet for snippet in SNIPPETS if "distributed" in snippet.lower()]
-LOCAL = [snippet for snippet in SNIPPETS if snippet not in DISTRIBUTED]
+RELEASES = sorted(ROOT.glob("tests/stored/*/programs"))
 
 
-def run(snippet):
-    exec(compile(SETUP + snippet, str(PAGE), "exec"), {"__name__": "recipe"})
+def pages(name):
+    return [(folder / name).read_text("utf-8") for folder in (ROOT / "docs", *RELEASES)]
+
+
+def snippets(page):
+    return re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+
+
+_RECIPES = {
+    setup + snippet: "distributed" in snippet.lower()
+    for setup, *others in map(snippets, pages("recipes.md"))
+    for snippet in others
+}
+DISTRIBUTED = [program for program, distributed in _RECIPES.items() if distributed]
+LOCAL = [program for program, distributed in _RECIPES.items() if not distributed]
+
+
+def run(program):
+    exec(compile(program, "recipes.md", "exec"), {"__name__": "recipe"})

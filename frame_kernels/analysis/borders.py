@@ -8,11 +8,8 @@ the Gram is then a principal submatrix. Reading a pixel twice keeps neither.
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
-from torch import nn
-
 from frame_kernels.core.geometry import Bank, spans
-from frame_kernels.core.modules import CONVOLUTIONS
+from frame_kernels.core.modules import overrides_forward, padding_of
 from frame_kernels.model.layer import Layer
 
 Holds = Literal["neither", "upper", "both"]
@@ -24,20 +21,10 @@ class Guarantee(NamedTuple):
     reason: str  # empty where the layer has the very spectrum of a circular grid
 
 
-def padding_of(module: nn.Module) -> list[tuple[int, int]]:
-    """The pixels before and after each axis, read from where the layer's forward reads them."""
-    if not isinstance(module, CONVOLUTIONS):
-        return []
-    if module.padding_mode == "zeros" and not isinstance(module.padding, str):
-        return [(int(n), int(n)) for n in np.broadcast_to(module.padding, len(module.kernel_size))]
-    amounts = module._reversed_padding_repeated_twice
-    return list(zip(amounts[::2], amounts[1::2], strict=True))[::-1]
-
-
 def guarantee(layer: Layer, bank: Bank, sizes: Sequence[Sequence[int]]) -> Guarantee:
     """What holds for inputs of each of these sizes, or of any size if none is given."""
     module = layer.module
-    if _overrides_forward(module):
+    if overrides_forward(module):
         return Guarantee("neither", "its class has its own forward, which may pad or rescale")
     verdicts = [Guarantee("both", "")]
     axes = zip(padding_of(module), spans(bank, layer.geometry), layer.geometry.stride, strict=True)
@@ -64,7 +51,7 @@ def skips_pixels(layer: Layer, bank: Bank, sizes: Sequence[Sequence[int]]) -> bo
     geometry = layer.geometry
     if bank.phases != geometry.stride:
         return True
-    if geometry.transposed or _overrides_forward(layer.module):
+    if geometry.transposed or overrides_forward(layer.module):
         return False
     axes = zip(padding_of(layer.module), spans(bank, geometry), geometry.stride, strict=True)
     return any(
@@ -77,12 +64,3 @@ def skips_pixels(layer: Layer, bank: Bank, sizes: Sequence[Sequence[int]]) -> bo
 def _cropped(bank: Bank, reason: str) -> Guarantee:
     """Some of the filters' positions are missing, and every other one has its whole window."""
     return Guarantee("upper" if bank.rows_are_channels else "both", reason)
-
-
-def _overrides_forward(module: nn.Module) -> bool:
-    return any(
-        getattr(type(module), method, None) is not getattr(base, method, None)
-        for base in (nn.Linear, *CONVOLUTIONS)
-        if isinstance(module, base)
-        for method in ("forward", "_conv_forward")
-    )

@@ -5,10 +5,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.analysis.borders import guarantee, padding_of
+from frame_kernels.analysis.borders import guarantee
 from frame_kernels.analysis.bounds import read_layer
 from frame_kernels.analysis.spectrum import Operator
 from frame_kernels.core.geometry import phase_pixels, spans, tap_steps
+from frame_kernels.core.modules import padding_of
 from frame_kernels.model.layer import Layer
 
 

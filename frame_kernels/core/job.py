@@ -69,3 +69,6 @@ class Job(NamedTuple):
         """The same job for some of its specs."""
         specs = tuple([self.specs[index] for index in indices])
         return Job(specs, self.output, self.backend, self.form)
+
+    def by_layer(self) -> "Job":
+        return Job(self.specs, "layers", self.backend, self.form)  # Dynamo 2.11 breaks `_replace`

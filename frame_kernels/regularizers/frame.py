@@ -91,7 +91,7 @@ class FrameRegularizer(Regularizer):
 
         It is not split among a group's ranks.
         """
-        return evaluate(self._job._replace(output="layers"), self._weights())
+        return evaluate(self._job.by_layer(), self._weights())
 
     def _settings(self) -> str:
         job = self._job

@@ -194,7 +194,7 @@ class FlattenedFrameRegularizer(Regularizer):
         return evaluate(self._job, self._matrices(), self._factor())
 
     def per_layer(self) -> Tensor:
-        return evaluate(self._job._replace(output="layers"), self._matrices())
+        return evaluate(self._job.by_layer(), self._matrices())
 
     def _matrices(self) -> list[Tensor]:
         pairs = zip(self._layers, self._weights(), strict=True)

@@ -9,8 +9,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from rich.console import Console, ConsoleOptions, RenderResult
-from rich.progress import track
 from torch import Tensor, nn
 
 from frame_kernels.analysis.borders import Guarantee, guarantee, skips_pixels
@@ -22,11 +20,11 @@ from frame_kernels.model.example import input_sizes
 from frame_kernels.model.layer import Layer
 from frame_kernels.model.selection import GivenBounds, Selection, absolute_bounds
 from frame_kernels.regularizers.frame import FrameRegularizer
-from frame_kernels.report import table
 from frame_kernels.report.figures import NEGLIGIBLE, LayerReport, Spectrum
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+    from rich.console import Console, ConsoleOptions, RenderResult
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,14 +62,20 @@ class FrameReport:
             figure.savefig(path)
         return figure
 
-    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        return table.renderables(self.layers, options.max_width, self._last_note())
+    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
+        from frame_kernels.report.table import renderables
+
+        return renderables(self.layers, options.max_width, self._last_note())
 
     def __repr__(self) -> str:
-        return table.as_text(self)
+        from frame_kernels.report.table import as_text
+
+        return as_text(self)
 
     def _repr_html_(self) -> str:
-        return table.as_html(self.layers, self._last_note())
+        from frame_kernels.report.table import as_html
+
+        return as_html(self.layers, self._last_note())
 
     def _last_note(self) -> str:
         time = f", {1e3 * self.seconds:.1f} ms for the penalty and gradient" if self.seconds else ""
@@ -100,6 +104,9 @@ def frame_report(
         backend: the one that computes the penalty.
         progress: whether to show a progress bar in a terminal or a notebook.
     """
+    from rich.console import Console
+    from rich.progress import track
+
     regularizer = FrameRegularizer(
         model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
     )

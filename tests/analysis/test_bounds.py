@@ -8,6 +8,7 @@ from torch.nn.utils.parametrizations import spectral_norm
 
 import frame_kernels as fk
 from frame_kernels.analysis import spectrum
+from frame_kernels.analysis.bounds import read_layer
 from tests.jacobians import (
     circular_matrix,
     jacobian,
@@ -62,7 +63,7 @@ def test_exact_spectrum_is_that_of_the_circular_layers_jacobian(seed):
 
 
 def test_chunks_stay_within_their_budget():
-    _, operator = fk.bounds.read_layer(nn.Conv2d(16, 16, 3))
+    _, operator = read_layer(nn.Conv2d(16, 16, 3))
     sizes = [symbols.nbytes for _, symbols in operator.symbols((128, 128), (1, 1))]
     assert max(sizes) <= spectrum.CHUNK_BYTES < sum(sizes)
 

@@ -45,6 +45,7 @@ def assert_as_oracle(function, weight, case, bounds, tolerance):
 
 
 @pytest.mark.parametrize("output", ["log", "layers"])
+@pytest.mark.oldest
 def test_layers_of_every_form_in_one_launch(target, output):
     layers = [(LINEAR, None, 1.0), (STRIDED, (0.25, 0.5), 3.0), (GROUPED, None, 0.5)]
     layers += [(GROUPED, (0.0, 0.5), 2.0), (DEPTHWISE, None, 1.0), (DEPTHWISE, (1.0, 2.0), 4.0)]

@@ -116,6 +116,7 @@ def test_the_tiles_of_real_gpus(tiles):
     assert mixed.error(buffers) < 2e-3
 
 
+@pytest.mark.oldest
 def test_compiled_ptx_is_right_and_free_of_races():
     command = [sys.executable, "-m", "tests.ptx.check"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -1,20 +1,25 @@
 import re
 import shlex
 
-from frame_kernels.cli import command as cli
-from tests import ROOT
+import pytest
 
-PAGE = (ROOT / "docs" / "analysis.md").read_text(encoding="utf-8")
+from frame_kernels.cli import command
+from tests import recipes
+
+PAGES = recipes.pages("analysis.md")
+PROGRAMS = list(dict.fromkeys("\n".join(recipes.snippets(page)) for page in PAGES))
 
 
-def test_the_examples_run_and_their_assertions_hold(tmp_path, monkeypatch):
+@pytest.mark.parametrize("program", PROGRAMS, ids=range(len(PROGRAMS)))
+def test_the_examples_run_and_their_assertions_hold(program, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)), {})
+    exec(program, {})
     assert {path.name for path in tmp_path.iterdir()} == {"spectra.png", "dual.jpg"}
 
 
 def test_the_commands_parse():
-    commands = re.findall(r"^frame-kernels (.*)", PAGE, re.MULTILINE)
-    assert commands
-    for command in commands:
-        cli._parser().parse_args(shlex.split(command))
+    for page in PAGES:
+        lines = re.findall(r"^frame-kernels (.*)", page, re.MULTILINE)
+        assert lines
+        for line in lines:
+            command._parser().parse_args(shlex.split(line))

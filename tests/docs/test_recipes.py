@@ -22,6 +22,23 @@ def test_recipe(snippet):
         recipes.run(snippet)
 
 
+@pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
+@pytest.mark.parametrize(
+    "path",
+    [x for folder in recipes.RELEASES for x in sorted(folder.glob("*.py"))],
+    ids=lambda x: x.stem,
+)
+def test_a_released_example_still_trains(path, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    values, call = [], fk.FrameRegularizer.__call__
+    monkeypatch.setattr(
+        fk.FrameRegularizer, "__call__", lambda self: (values.append(call(self)), values[-1])[1]
+    )
+    runpy.run_path(str(path), run_name="__main__")
+    assert len(values) > 1
+    assert all(value.isfinite() for value in values)
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning(device, monkeypatch, tmp_path):
     pytest.importorskip("lightning")

@@ -37,6 +37,7 @@ def one_rank():
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("name", make.REGULARIZERS)
+@pytest.mark.oldest
 def test_a_pickled_model_keeps_its_regularizer(name):
     model = opened(name)
     assert repr(model.regularizer) == EXPECTED[name]["printed"]
@@ -66,6 +67,7 @@ def test_a_pickle_from_a_later_version_says_so(monkeypatch):
         pickle.loads(data)
 
 
+@pytest.mark.oldest
 def test_a_pickled_regularizer_compiles():
     regularizer = opened("frame").regularizer
     compiled = torch.compile(lambda: regularizer(), fullgraph=True, backend="aot_eager")

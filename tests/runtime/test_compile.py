@@ -97,6 +97,7 @@ def test_functions_of_changing_shapes_and_arguments(device, dynamic):
         assert error(weight.grad, wanted[1]) < 1e-12
 
 
+@pytest.mark.oldest
 def test_per_layer_of_mixed_and_frozen_layers(device):
     model = Network().to(device)
     model.body.double()
@@ -114,6 +115,7 @@ def test_per_layer_of_mixed_and_frozen_layers(device):
 
 @pytest.mark.filterwarnings(HOOK_WARNING)
 @pytest.mark.parametrize("kind", COMPUTED)
+@pytest.mark.oldest
 def test_computed_weights(device, kind):
     model = Network().double().to(device)
     COMPUTED[kind](model.stem)
@@ -132,6 +134,7 @@ def test_computed_weights(device, kind):
 
 @pytest.mark.parametrize("budget", [0, 1 << 30], ids=["recomputed", "saved"])
 @pytest.mark.parametrize("form", ["hinge", "distance"])
+@pytest.mark.oldest
 def test_one_weight_twice_and_a_retained_graph(device, monkeypatch, form, budget):
     monkeypatch.setattr(program, "MEMORY_BUDGET", budget)
     monkeypatch.setattr(parts, "_cache", {})
@@ -165,6 +168,7 @@ def test_second_derivative_through_the_operator(device):
     )
 
 
+@pytest.mark.oldest
 def test_func_grad(device):
     case = Case((3, 2, 3))
     weight = case.normal().to(device)

@@ -258,6 +258,7 @@ def check_fsdp_mixed_precision(device):
         regularize(model, group=dist.group.WORLD)
 
 
+@pytest.mark.oldest
 def test_fsdp_penalises_the_unrounded_weights(sharding_pair):
     sharding_pair.run(check_fsdp_mixed_precision)
 
