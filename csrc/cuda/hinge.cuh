@@ -56,8 +56,10 @@ __device__ void hinge(const Work<V>& work) {
       top_scale = fmax(top_scale, scales[row]);
       top_product = fmax(top_product, fabs(factors_of(term, hinge_of(row)).slope) * scales[row]);
     }
-    top_scale = work.reduce(top_scale, leader, 1, team, Larger{});
-    top_product = work.reduce(top_product, leader, 1, team, Larger{});
+    if constexpr (V::HALF) {
+      top_scale = work.reduce(top_scale, leader, 1, team, Larger{});
+      top_product = work.reduce(top_product, leader, 1, team, Larger{});
+    }
     for (int row = start + place; row < stop; row += team) {
       const auto [own, slope] = factors_of(term, hinge_of(row));
       const Real limit = fmax(fabs(own) * scales[row], fabs(slope) * top_scale + top_product);

@@ -245,6 +245,19 @@ def test_a_group_keeps_its_gradient_beside_a_far_larger_one(target, groups, fact
         assert error(ours, wanted) < target.tolerance()
 
 
+def test_a_denormal_row_that_starts_with_zeros(target):
+    if target.backend not in ("triton", "cuda"):
+        pytest.skip("only the GPU kernels scale their rows")
+    case = Case((8, 600))
+    weight = case.integers()
+    weight[3] *= 2.0**-130
+    weight[3, :256] = 0
+    _, gradient = value_and_gradient(
+        lambda w: fk.frame_penalty(w, backend=target.backend), weight.to(target.device)
+    )
+    assert error(gradient[3], expected(weight, case)[1][3]) < target.tolerance()
+
+
 def test_an_upstream_gradient_whose_memory_is_not_its_value(target):
     weight = Case((4, 3)).integers().to(target.device)
 

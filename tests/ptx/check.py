@@ -28,7 +28,7 @@ CASES = {
     "strided": [Layer((96, 40, 3, 3), {"stride": 2})],
     "linear": [Layer((256, 384))],
     "thin": [Layer((5, 11000))],
-    "depthwise": [Layer((70, 1, 3, 3), {"groups": 70})],
+    "depthwise": [Layer((70, 1, 3, 3), {"groups": 70}), Layer((3, 1, 7, 7), {"groups": 3})],
     "ragged": [
         Layer((131, 133, 2)),
         Layer((21, 9, 3, 2), {"groups": 3}, channels_last=True),

@@ -16,7 +16,7 @@ from frame_kernels.core.plan import Buffers, make_plan, result_dtype
 
 # A large tile; a small one, with phases and bundled groups; narrow items. Each has a shape, stride,
 # groups, and a scale that makes the gradients alike in size, so that none hides another's error.
-_LAYERS = [((125, 120), (), 1, 0.25), ((8, 3, 3, 2), (2, 1), 2, 1.0), ((3, 1, 3), (1,), 3, 2.0)]
+_LAYERS = [((125, 120), (), 1, 0.25), ((8, 3, 3, 2), (2, 1), 2, 1.0), ((3, 1, 34), (1,), 3, 0.5)]
 # By operand. The weights are small integers, so every sign is exact.
 _TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 

@@ -140,7 +140,9 @@ def hinge(
     )
 
     if work.unit.differentiate:
-        if layer.rows >= BLOCK // 4:
+        if layer.rows == 1:
+            _store_factors(work, layer, gauge, given, (factor, shift), BLOCK, 1, OPERAND)
+        elif (layer.groups == 1) | (layer.rows >= BLOCK // 4):
             _store_factors(work, layer, gauge, given, (factor, shift), 1, BLOCK, OPERAND)
         else:
             _store_factors(work, layer, gauge, given, (factor, shift), BLOCK // 8, 16, OPERAND)

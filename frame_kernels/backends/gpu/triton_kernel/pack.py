@@ -17,7 +17,7 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
 )
 
 MOST_PARTS = tl.constexpr(items.MOST_PARTS)
-PEAK_EXPONENT = tl.constexpr(6)  # far from float16's subnormals, with room for better entries
+PEAK_EXPONENT = tl.constexpr(6)  # far from float16's subnormals, with room for larger entries
 NORM_EXPONENT = tl.constexpr(12)  # of a row on the next try
 SAFE_SQUARES = tl.constexpr(65504.0**2)  # a row with a smaller sum has no entry that overflows
 BLIND_EXPONENT = tl.constexpr(127 - 52)  # at which any usual row has a finite, non-zero sum
@@ -105,13 +105,11 @@ def pack(
         again = 0
         if tl.float16 == OPERAND:
             unsafe = (squares >= SAFE_SQUARES) & (exponent < LAST_EXPONENT)
-            unsafe |= (squares > 0) & (squares < 1) & (exponent > 1)
+            unsafe |= (squares < 1) & (exponent > 1) & (row < unit.rows)
             better = exponent + (_exponent(squares) - 127 >> 1) - NORM_EXPONENT
             exponent = tl.where(unsafe, tl.minimum(tl.maximum(better, 1), LAST_EXPONENT), exponent)
             again = tl.max(unsafe.to(tl.int32))
 
-    if tl.float16 == OPERAND:  # a row of zeros must not have the largest scale
-        exponent = tl.where(squares == 0, 1, exponent)
     scale = _power(exponent, REAL)
     first = (row < unit.rows) & (tl.load(table + 3 * LINES) == row)  # the lanes of tap 0
     scales, diagonals = row_array(work, SCALES) + unit.first_row, work.sums + unit.first_row
