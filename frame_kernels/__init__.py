@@ -36,7 +36,7 @@ __all__ = [
     "reconstruct",
 ]
 
-_classes = {name: value for name in __all__ if isinstance(value := globals()[name], type)}
-for _class in _classes.values():
-    _class.__module__ = __name__  # which is what a pickle then names
-_migration.install(_classes, _figures)
+_migration.install(
+    {name: globals()[name] for name in __all__}
+    | {"LayerReport": _figures.LayerReport, "Spectrum": _figures.Spectrum}
+)

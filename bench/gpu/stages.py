@@ -33,7 +33,7 @@ def tile_variants(rehearse: bool) -> dict[str, list[Tiles]]:
     if rehearse:
         return {"triton": [tuning.INTERPRETED]}
     return {
-        "triton": [tuning.LARGE, tuning.SMALL],
+        "triton": tuning.TRITON_TILES,
         "cuda": tuning.CUDA_TILES[torch.float16],
     }
 

@@ -86,14 +86,14 @@ class _Tensors:
 
 def call_in_eval_mode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Not through ``eval()``, whose overrides can merge or freeze weights."""
-    training = [part for part in module.modules() if part.training]
+    modes = [(part, part.training) for part in module.modules()]
     try:
-        for part in training:
+        for part, _ in modes:
             part.training = False
         return module(*args, **kwargs)
     finally:
-        for part in training:
-            part.training = True
+        for part, training in modes:
+            part.training = training
 
 
 def _parametrization(module: Any, attribute: str) -> nn.Module | None:

@@ -13,10 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed._composable_state import _module_state_mapping
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
 from frame_kernels.core.shards import Gather, Scatter
+from frame_kernels.core.validation import is_sharded
 from frame_kernels.model.computed import Lookup, snapshot
 from frame_kernels.model.layer import Layer
 
@@ -37,7 +38,7 @@ def _weight(layer: Layer, lookup: Lookup) -> Tensor:
         return lookup(layer.module, layer.attribute, parameter)
     # A computed weight is made whole, sharded at once, and made again in backward.
     layer = replace(layer, module=snapshot(layer.module, lookup))
-    sharded = [source for source in layer.sources() if isinstance(source, DTensor)]
+    sharded: list[Any] = [source for source in layer.sources() if is_sharded(source)]
     if not sharded:
         return layer.weight()
     like = sharded[0]

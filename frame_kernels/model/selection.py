@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds
+from frame_kernels.core.job import Bounds
 from frame_kernels.core.modules import CONVOLUTIONS, PARALLEL, PARALLEL_WRAPPED, WRAPPED
 from frame_kernels.core.validation import (
     check_kind,
@@ -88,12 +88,6 @@ def given_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> Mapping[int, B
             )
         chosen |= dict.fromkeys(taken, checked)
     return chosen
-
-
-def absolute_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> list[Bounds]:
-    """Each layer's own, or else the default ones."""
-    given = given_bounds(layers, bounds)
-    return [given.get(index) or DEFAULT_BOUNDS for index in range(len(layers))]
 
 
 def _matches(selection: Selection, layer: Layer) -> bool:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from frame_kernels.core.validation import checked_strength
 from frame_kernels.model.layer import is_fsdp_managed
 from frame_kernels.model.selection import Selection, survey
 from frame_kernels.regularizers import stored
-from frame_kernels.regularizers.migration import upgraded
 
 
 class Regularizer(ABC):
@@ -26,7 +25,8 @@ class Regularizer(ABC):
         exclude: Selection = (),
     ) -> None:
         self.strength = strength
-        self._layers, self._passed_over = survey(model, layers, exclude)
+        # Pickles hold these attributes by name, also those of users' subclasses.
+        self._sites, self._passed_over = survey(model, layers, exclude)
 
     @property
     def strength(self) -> float:
@@ -41,7 +41,7 @@ class Regularizer(ABC):
     @property
     def names(self) -> list[str]:
         """The qualified names of the covered layers, in the order of `per_layer`."""
-        return [layer.name for layer in self._layers]
+        return [layer.name for layer in self._sites]
 
     @property
     def passed_over(self) -> dict[str, str]:
@@ -66,7 +66,7 @@ class Regularizer(ABC):
         given = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
         items: list[Any] = list(given)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
-        covered = {id(source) for layer in self._layers for source in layer.sources()}
+        covered = {id(source) for layer in self._sites for source in layer.sources()}
         divided, found = [], False
         for group in groups:
             members = group["params"]
@@ -88,39 +88,37 @@ class Regularizer(ABC):
 
     def __repr__(self) -> str:
         width = max(map(len, [*self.names, *self._passed_over]))
-        lines = [f"{type(self).__name__}({self._settings()})", f"  covers {len(self._layers)}:"]
+        lines = [f"{type(self).__name__}({self._settings()})", f"  covers {len(self._sites)}:"]
         lines += [
             f"    {layer.name:{width}}  {self._describe(index)}"
-            for index, layer in enumerate(self._layers)
+            for index, layer in enumerate(self._sites)
         ]
         if self._passed_over:
             lines.append(f"  passes over {len(self._passed_over)}:")
             lines += [f"    {name:{width}}  {why}" for name, why in self._passed_over.items()]
         return "\n".join(lines)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return stored.state_of(vars(self))
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(stored.attributes_of(state if "_format" in state else upgraded(state)))
-        self.strength = self._strength
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        usual = super().__reduce_ex__(max(int(protocol), 2))
+        ours = type(self).__module__.startswith("frame_kernels.")
+        return (stored.regularizer, (type(self).__name__,), *usual[2:]) if ours else usual
 
     def _settings(self) -> str:
         return f"strength={self._strength}"
 
     def _describe(self, index: int) -> str:
-        return type(self._layers[index].module).__name__
+        return type(self._sites[index].module).__name__
 
     def _factor(self) -> float | Tensor:
         """The strength: a tensor under ``torch.compile``, which would recompile for a new float."""
         return self._strength_input if torch.compiler.is_compiling() else self._strength
 
     def _weights(self) -> list[Tensor]:
-        if is_fsdp_managed(self._layers):
+        if is_fsdp_managed(self._sites):
             from frame_kernels.model import (
                 fsdp,  # slow to import, and absent from some builds of torch
             )
 
-            weights: list[Tensor] = fsdp.weights_of(self._layers)
+            weights: list[Tensor] = fsdp.weights_of(self._sites)
             return weights
-        return [layer.weight() for layer in self._layers]
+        return [layer.weight() for layer in self._sites]

@@ -60,7 +60,7 @@ class FrameRegularizer(Regularizer):
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
         if weighting not in get_args(Weighting):
             raise ValueError(f"weighting must be 'log', 'scaled' or 'sum', not {weighting!r}.")
-        specs = _specs(model, self._layers, bounds, may_follow=weighting == "log")
+        specs = _specs(model, self._sites, bounds, may_follow=weighting == "log")
         self._job = Job(specs, weighting, checked_backend(backend))
         self._split = None if group is None else Split.of(group, self._job, self._weights())
 

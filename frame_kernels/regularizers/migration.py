@@ -5,49 +5,34 @@ from types import ModuleType
 from typing import Any
 
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import Bounds
+from frame_kernels.core.job import Bounds, Job, LayerSpec
+from frame_kernels.model.layer import Layer
+from frame_kernels.regularizers.base import Regularizer
+from frame_kernels.runtime.ranks import Split
+
+_PUBLIC_MODULES = "backends bounds dual functional init regularizer report rivals"
 
 
-class _Plain:
-    """Stands in for a class whose instances were stored as their fields."""
-
-    fields: Any
-
-    def __new__(cls, *fields: Any) -> "_Plain":
-        self = super().__new__(cls)
-        self.fields = fields
-        return self
-
-    def __setstate__(self, fields: Any) -> None:
-        self.fields = fields
+class _Job:
+    def __new__(cls, terms: Any, output: Any, backend: Any, squared: bool) -> Any:
+        return Job(terms, output, backend, "distance" if squared else "hinge")
 
 
-def install(public: dict[str, Any], figures: ModuleType) -> None:
-    """Lets pickle find the old names. `public` has the package's own."""
-    modules: dict[str, dict[str, Any]] = {
+class _Split:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Split(state["_job"], state["shares"])))
+        self.__class__ = Split  # type: ignore[assignment]
+
+
+def install(public: dict[str, Any]) -> None:
+    """Lets pickle find the old names. `public` has those that users could hold."""
+    modules: dict[str, dict[str, Any]] = dict.fromkeys(_PUBLIC_MODULES.split(), public) | {
+        "base": {"Regularizer": Regularizer},
         "geometry": {"Geometry": Geometry},
-        "job": {"Bounds": Bounds, "Job": _Plain, "Term": _Plain},
-        "layers": {"Site": _Plain},
-        "ranks": {"Split": _Plain},
-        "regularizer": public,
-        "rivals": public,
-        "report": {"FrameReport": public["FrameReport"], **vars(figures)},
+        "job": {"Bounds": Bounds, "Job": _Job, "Term": LayerSpec},
+        "layers": {"Site": Layer},
+        "ranks": {"Split": _Split},
     }
     for name, names in modules.items():
         name = f"frame_kernels.{name}"
-        module = sys.modules.setdefault(name, ModuleType(name))
-        vars(module).update({k: v for k, v in names.items() if isinstance(v, type)})
-
-
-def upgraded(state: dict[str, Any]) -> dict[str, Any]:
-    """A regularizer's attributes in format 1, as its state in format 2."""
-    dropped = ("_sites", "_layers_job", "_strength_input")
-    new = {name: value for name, value in state.items() if name not in dropped}
-    new |= {"_format": 2, "_layers": [site.fields for site in state["_sites"]]}
-    if "_job" in state:
-        terms, output, backend, squared = state["_job"].fields
-        form = "distance" if squared else "hinge"
-        new["_job"] = ([term.fields for term in terms], output, backend, form)
-    if state.get("_split"):
-        new["_split"] = state["_split"].fields["shares"]
-    return new
+        vars(sys.modules.setdefault(name, ModuleType(name))).update(names)

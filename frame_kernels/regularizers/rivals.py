@@ -39,7 +39,7 @@ class _LayerByLayer(Regularizer):
 
     def per_layer(self) -> Tensor:
         penalties = []
-        for layer, stored in zip(self._layers, self._weights(), strict=True):
+        for layer, stored in zip(self._sites, self._weights(), strict=True):
             weight = layer.whole(stored)
             with torch.autocast(weight.device.type, enabled=False):
                 penalties.append(self._penalty(weight.to(result_dtype(weight.dtype)), layer))
@@ -150,7 +150,7 @@ class OrthogonalConvolutions(Regularizer):
     ) -> None:
         super().__init__(model, strength=strength, layers=layers, exclude=exclude)
         specs = tuple(
-            LayerSpec(layer.label, layer.geometry, Bounds(1.0, 1.0)) for layer in self._layers
+            LayerSpec(layer.label, layer.geometry, Bounds(1.0, 1.0)) for layer in self._sites
         )
         self._job = Job(specs, "layers", checked_backend(backend), "distance")
 
@@ -186,7 +186,7 @@ class FlattenedFrameRegularizer(Regularizer):
         bounds = checked_bounds(bounds)
         specs = tuple(
             LayerSpec(layer.label, layer.geometry._replace(stride=(), dilation=()), bounds)
-            for layer in self._layers
+            for layer in self._sites
         )
         self._job = Job(specs, "scaled", checked_backend(backend))
 
@@ -197,5 +197,5 @@ class FlattenedFrameRegularizer(Regularizer):
         return evaluate(self._job.by_layer(), self._matrices())
 
     def _matrices(self) -> list[Tensor]:
-        pairs = zip(self._layers, self._weights(), strict=True)
+        pairs = zip(self._sites, self._weights(), strict=True)
         return [layer.whole(weight).flatten(1) for layer, weight in pairs]

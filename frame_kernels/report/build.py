@@ -18,7 +18,7 @@ from frame_kernels.core.geometry import grid_of
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds
 from frame_kernels.model.example import input_sizes
 from frame_kernels.model.layer import Layer
-from frame_kernels.model.selection import GivenBounds, Selection, absolute_bounds
+from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.regularizers.frame import FrameRegularizer
 from frame_kernels.report.figures import NEGLIGIBLE, LayerReport, Spectrum
 
@@ -110,7 +110,7 @@ def frame_report(
     regularizer = FrameRegularizer(
         model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
     )
-    covered, exact = regularizer._layers, example_input is not None
+    covered, exact = regularizer._sites, example_input is not None
     with torch.no_grad():
         penalties, backends = regularizer.per_layer().tolist(), regularizer.backends
         sizes = input_sizes(model, example_input) if exact else {}
@@ -118,10 +118,8 @@ def frame_report(
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
     steps = track(covered, "Analysing layers", console=console, transient=True, disable=hidden)
     reports = [
-        _layer_report(layer, penalty, own, sizes.get(layer.module, []), exact)
-        for layer, penalty, own in zip(
-            steps, penalties, absolute_bounds(covered, bounds), strict=True
-        )
+        _layer_report(layer, penalty, spec.bounds, sizes.get(layer.module, []), exact)
+        for layer, penalty, spec in zip(steps, penalties, regularizer._job.specs, strict=True)
     ]
     return FrameReport(tuple(dict.fromkeys(backends)), tuple(reports))
 

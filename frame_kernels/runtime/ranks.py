@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -34,13 +35,16 @@ def balanced(costs: Sequence[int], ranks: int) -> list[list[int]]:
     return [sorted(assignment) for assignment in assignments]
 
 
+@dataclass
 class Split:
     """Gives every rank the job's value, and gradients whose mean over the ranks is the job's."""
 
-    def __init__(self, job: Job, assignments: list[list[int]], group: Any = None) -> None:
-        """`assignments` has each rank's layers. `group` is None for the default one."""
-        self.group, self.assignments, self._job = group, assignments, job
-        self._jobs = [job.only(assignment) for assignment in assignments]
+    job: Job
+    assignments: list[list[int]]  # each rank's layers
+    group: Any = None  # for the default one, since None can be pickled
+
+    def __post_init__(self) -> None:
+        self._jobs = [self.job.only(assignment) for assignment in self.assignments]
 
     @classmethod
     def of(cls, group: "dist.ProcessGroup", job: Job, weights: Sequence[Tensor]) -> "Split":
@@ -57,7 +61,7 @@ class Split:
         return self  # it is immutable, and a process group cannot be copied
 
     def evaluate(self, weights: Sequence[Tensor], strength: float | Tensor) -> Tensor:
-        _refuse_sharded(self._job, weights)
+        _refuse_sharded(self.job, weights)
         if dist.get_world_size(self.group) != len(self.assignments):
             raise RuntimeError(
                 f"the layers were split among {len(self.assignments)} ranks, and the group now has "

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from frame_kernels.core.geometry import Bank, bank_of
 from frame_kernels.core.job import DEFAULT_BOUNDS
 from frame_kernels.core.plan import result_dtype
-from frame_kernels.model.selection import GivenBounds, Selection, absolute_bounds, find_layers
+from frame_kernels.model.selection import GivenBounds, Selection, find_layers, given_bounds
 
 
 def init_tight_frame_(
@@ -32,18 +32,18 @@ def init_tight_frame_(
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
     covered = find_layers(model, layers, exclude)
-    chosen = absolute_bounds(covered, bounds)
+    given = given_bounds(covered, bounds)
     with torch.no_grad():
         weights = [
             layer.writable_weight() for layer in covered
         ]  # a refusal leaves the model untouched
-        for layer, weight, own in zip(covered, weights, chosen, strict=True):
+        for index, (layer, weight) in enumerate(zip(covered, weights, strict=True)):
             bank = bank_of(weight.shape, layer.geometry)
             centre = [
                 slice((size - phases) // 2, (size + phases) // 2)
                 for size, phases in zip(bank.kernel, bank.phases, strict=True)
             ]
-            scale = math.sqrt(own.middle)
+            scale = math.sqrt((given.get(index) or DEFAULT_BOUNDS).middle)
             window = weight.zero_()[(slice(None), slice(None), *centre)]
             window.copy_(scale * _orthogonal(bank, weight, generator).reshape(window.shape))
 

@@ -1,5 +1,6 @@
 """What an earlier version stored still opens, and computes what it did."""
 
+import copy
 import json
 import pickle
 import pickletools
@@ -10,11 +11,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
+import frame_kernels as fk
 from bench.thesis.finished import Run
 from frame_kernels.regularizers import stored
 from tests.bench.test_thesis_commands import run, training, write_data
 from tests.oracle import error
-from tests.stored import make
+from tests.stored import make, subclasses
 
 STORED = Path(make.__file__).with_name("7329e31")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
@@ -47,16 +49,41 @@ def test_a_pickled_model_keeps_its_regularizer(name):
 
 @pytest.mark.usefixtures("one_rank")
 @pytest.mark.parametrize("name", make.REGULARIZERS)
-def test_a_new_pickle_names_only_the_public_class_and_computes_the_same(name):
+def test_a_new_pickle_names_no_class_of_ours_and_computes_the_same(name):
     model = opened(name)
     model.regularizer.note = "the user's own"
     data = pickle.dumps(model, protocol=2)
     named = {x for op, x, _ in pickletools.genops(data) if op.name == "GLOBAL" and "frame_k" in x}
-    assert named == {f"frame_kernels {type(model.regularizer).__name__}"}
+    assert named == {f"{stored.__name__} regularizer", f"{stored.__name__} setting"}
     again = pickle.loads(data)
     assert again.regularizer.note == "the user's own"
     assert repr(again.regularizer) == EXPECTED[name]["printed"]
     assert make.outcome(again) == make.outcome(model)
+
+
+@pytest.mark.parametrize("name", subclasses.KINDS)
+def test_a_subclass_that_stores_itself_in_its_own_way(name):
+    old = torch.load(STORED / "subclasses.pt", weights_only=False)[name]
+    new = subclasses.KINDS[name](make.network(), (0.25, 0.5), strength=0.25, weighting="scaled")
+    for regularizer in (old, new):
+        for twin in (
+            regularizer,
+            copy.deepcopy(regularizer),
+            pickle.loads(pickle.dumps(regularizer)),
+        ):
+            assert type(twin) is subclasses.KINDS[name]
+            assert twin.own == "the user's"
+            assert twin.value() == pytest.approx(new.value(), rel=1e-12)
+
+
+def test_functions_errors_and_results_that_users_held():
+    penalty, failure, bounds, report = torch.load(STORED / "subclasses.pt", weights_only=False)[
+        "held"
+    ]
+    assert penalty is fk.frame_penalty
+    assert isinstance(failure, fk.NotAFrameError)
+    assert bounds == pytest.approx(fk.certified_bounds(make.network()[5]))
+    assert json.loads(report.to_json()) == json.loads((STORED / "report.json").read_text())
 
 
 def test_a_pickle_from_a_later_version_says_so(monkeypatch):

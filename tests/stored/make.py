@@ -13,6 +13,7 @@ import frame_kernels as fk
 from bench.thesis.finished import Run
 from bench.thesis.network import logits_of
 from tests.bench.test_thesis_commands import coloured, run, training, write_data
+from tests.stored import subclasses
 
 REGULARIZERS = {
     "frame": fk.FrameRegularizer,
@@ -62,7 +63,16 @@ def logits(folder):
     return logits_of(Run(folder).model(torch.device("cpu")), pixels).tolist()
 
 
+def save_subclasses(out):
+    settings = {"bounds": (0.25, 0.5), "strength": 0.25, "weighting": "scaled"}
+    kept = {name: kind(network(), **settings) for name, kind in subclasses.KINDS.items()}
+    bounds, report = fk.certified_bounds(network()[5]), report_of(network())
+    kept["held"] = (fk.frame_penalty, fk.NotAFrameError("lost"), bounds, report)
+    torch.save(kept, out / "subclasses.pt")
+
+
 def main(out):
+    save_subclasses(out)
     expected = {}
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     for name, build in REGULARIZERS.items():

@@ -10,6 +10,8 @@ SMALL = Tiles(size=64, small=64, depth=64, warps=4, stages=3)
 FULL_PRECISION = Tiles(size=64, small=64, depth=16, warps=8, stages=2)
 INTERPRETED = Tiles(size=64, small=32, depth=16, warps=1, stages=1)
 
+TRITON_TILES = [LARGE, SMALL]  # for float16 operands
+
 CUDA_TILES = {
     torch.float16: [Tiles(128, 64, 32, 8, 4), Tiles(128, 64, 32, 4, 4)],
     torch.float32: [Tiles(64, 64, 32, 4, 3)],

@@ -50,13 +50,13 @@ def _run_layer(
     scratch: Scratch,
 ) -> Tensor:
     """Writes the layer's row sums and gradient, and returns its R."""
-    squared = form == "distance"
+    distance = form == "distance"
     correlated = correlation(bank, scratch)
     z = correlated.gram()  # [lag, group, i, j]
     centre = z[0].diagonal(dim1=1, dim2=2)
     diagonal = centre.clone()  # [group, i]
     centre.zero_()
-    sizes = (torch.square if squared else torch.abs)(z, out=scratch.take("sizes", *z.shape))
+    sizes = (torch.square if distance else torch.abs)(z, out=scratch.take("sizes", *z.shape))
     pairs = sizes[0]  # [group, i, j]: summed over all lags
     if len(z) > 1:
         later = sizes[1:].sum(0)
@@ -74,15 +74,15 @@ def _run_layer(
     if buffers.coefficients is not None:
         scale = 1.0
         by_diagonal, by_radius = buffers.coefficients[:, rows].to(z).unflatten(1, diagonal.shape)
-    slopes = by_radius * (2 * scale if squared else scale)
+    slopes = by_radius * (2 * scale if distance else scale)
 
-    if not squared and len(z) > 1:
+    if not distance and len(z) > 1:
         dead = dead_zone(z.dtype)
         norms = diagonal.abs().sqrt_()
         pairs.diagonal(dim1=1, dim2=2).add_(diagonal)
         pairs.mul_(dead.sums).addcmul_(norms[..., None], norms[:, None], value=dead.norms)
         z.sign_().mul_(sizes.gt_(pairs))
-    elif not squared:
+    elif not distance:
         z.sign_()
     z *= torch.add(slopes[..., None], slopes[:, None], out=pairs)
     torch.mul(by_diagonal, 2 * scale, out=centre)
