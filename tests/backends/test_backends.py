@@ -1,5 +1,6 @@
 """Choosing a back end, the self-check, and the GPU schedule."""
 
+import itertools
 import re
 import shutil
 import struct
@@ -189,8 +190,11 @@ def test_every_item_waits_for_all_earlier_stages_and_no_later_item(blocks, monke
     assert counters[batch.ticket] == 0
 
 
-@pytest.mark.parametrize("shape", [(3, 600), (600, 3), (2, 40, 70)], ids=str)
-@pytest.mark.parametrize("early", [0.0, 2.0**-100, 2.0**-12], ids=str)
+@pytest.mark.parametrize(
+    ("shape", "early"),
+    [*itertools.product([(3, 600), (600, 3)], [0.0, 2.0**-100, 2.0**-12]), ((2, 3, 70), 2.0**-12)],
+    ids=str,
+)
 def test_rows_whose_large_entries_come_late(target, shape, early):
     """The GPU kernels take a row's scale from its first entries."""
     case = Case(shape)

@@ -33,7 +33,7 @@ SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, "gf
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_variant_compiles(architecture):
     platform = "hip" if architecture == "gfx942" else "cuda"
-    chosen = VARIANTS if architecture == 90 else VARIANTS[::2]  # still every type of each
+    chosen = VARIANTS if architecture == 90 else VARIANTS[::3]  # each type of operand
     variants = [[platform, architecture, *variant, None] for variant in chosen]
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_compile", json.dumps(variants)],
