@@ -23,5 +23,5 @@ def load(name: str) -> ModuleType:
         raise Unavailable(f"{error}; in a checkout, build it with `pip install -e .`") from error
     # An installed copy has no sources beside it. A stale module would misread the records.
     if (CSRC / "plan.h").exists() and getattr(module, "sources", "") != digest(name[1:]):
-        raise Unavailable(f"csrc/ has changed since {name} was built; run `pip install -e .`")
+        raise Unavailable(f"{name} is older than csrc/; run `pip install -e {CSRC.parent}`")
     return module

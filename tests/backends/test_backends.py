@@ -341,7 +341,7 @@ def test_a_module_older_than_its_sources_names_the_way_out(tmp_path, monkeypatch
     (tmp_path / "cuda/items.h").write_text("another module's")
     assert native.load.__wrapped__("_cpu") is native.load("_cpu")
     (tmp_path / "cpu/tiled.h").write_text("changed")
-    with pytest.raises(native.Unavailable, match=r"changed since _cpu was built.*pip install -e"):
+    with pytest.raises(native.Unavailable, match=r"_cpu is older than csrc.*pip install -e"):
         native.load.__wrapped__("_cpu")
 
 
