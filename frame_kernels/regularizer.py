@@ -20,7 +20,7 @@ Weighting = Literal["log", "scaled", "sum"]
 
 # What multiplies the strength on a layer with no given bounds; docs/defaults.md has the runs.
 NORMALISED_PULL = 5.0  # at 1, a small ResNet's radius over diagonal fell by only a quarter
-FOLLOWING_PULL = 0.3  # at 1, a denoiser under Adam lost 0.26 dB
+FOLLOWING_PULL = 0.3  # at 0.9, a denoiser under Adam lost 0.23 dB
 
 
 class FrameRegularizer(Regularizer):

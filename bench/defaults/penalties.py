@@ -10,7 +10,7 @@ PENALTIES: dict[str, Penalty] = {
     "default": fk.FrameRegularizer,
     "scaled": partial(fk.FrameRegularizer, weighting="scaled"),
     "absolute": partial(fk.FrameRegularizer, bounds=(0.25, 0.5)),
-    "following": partial(fk.FrameRegularizer, bounds={"*": None}),
+    "following": partial(fk.FrameRegularizer, bounds={"*": None}, strength=0.4),
     "weaker": partial(fk.FrameRegularizer, strength=0.002),
     "stronger": partial(fk.FrameRegularizer, strength=0.03),
     "strongest": partial(fk.FrameRegularizer, strength=1.0),
