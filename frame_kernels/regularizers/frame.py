@@ -19,7 +19,7 @@ from frame_kernels.runtime.ranks import Split
 
 Weighting = Literal["log", "scaled", "sum"]
 
-# What multiplies the strength on a layer with no given bounds; docs/defaults.md has the runs.
+# What multiplies the strength on a layer with no given bounds; docs/experiments.md has the runs.
 NORMALISED_PULL = 5.0  # at 1, a small ResNet's radius over diagonal fell by only a quarter
 FOLLOWING_PULL = 0.3  # at 0.9, a denoiser under Adam lost 0.23 dB
 

@@ -112,7 +112,7 @@ def test_the_ratio_is_the_median_over_layers_that_train():
 
 
 def test_the_docs_have_the_tables_of_the_stored_runs(capsys):
-    page = (DOCS / "defaults.md").read_text()
+    page = (DOCS / "experiments.md").read_text()
     shown = re.findall(r"python -m bench.defaults --show docs/defaults.json(.*)", page)
     assert shown
     for options in shown:
