@@ -31,7 +31,7 @@ def test_lightning(device, monkeypatch, tmp_path):
     plain = example["Classifier"]()
     plain.regularizer.strength = 0
     regularized = copy.deepcopy(plain)
-    regularized.regularizer.strength = 1
+    regularized.regularizer.strength = 4  # its layers get 0.3 of that
     for model in (plain, regularized):
         torch.manual_seed(0)
         for _ in range(2):

@@ -125,7 +125,6 @@ struct Context {
 
   // Completes the gradient that several units have written.
   void amend(const Term<double>& term) const {
-    if (!wants_gradient() || buffers.coefficients || !(layer.ceiling || layer.follows)) return;
     Real* gradient = buffers.gradient + layer.gradient_start;
     const Real damping = Real(term.damping), own = Real(factors_of(term, {}).own);
     const Index size = method.size;

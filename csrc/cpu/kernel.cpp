@@ -83,17 +83,28 @@ void run_as(const Problem& problem, const Call& call) {
     return Context<Real>{problem, problem.layers[i], problem.methods[i], weight,
                          buffers, call.strength,     mean_diagonal};
   };
-  const auto divided = [&](Index i) {
-    return problem.layers[i].groups > 1 && needs_of<Real>(problem, i).units > 1;
+  const auto coupled = [&](Index i) {
+    const Layer& layer = problem.layers[i];
+    return buffers.gradient && layer.gradient_start >= 0 && (layer.ceiling || layer.follows) &&
+           layer.groups > 1 && needs_of<Real>(problem, i).units > 1;
   };
+  const auto measure = [&](Index i) {
+    const bool needed = problem.layers[i].follows && coupled(i);
+    notes[i].mean_diagonal = needed ? context_of(i, 0).measure_mean_diagonal() : 0;
+  };
+  const auto finish = [&](Index i) {
+    const Context<Real> context = context_of(i, 0);
+    const Term<double> term = context.summary().term;
+    buffers.penalties[i] = Real(term.penalty), notes[i].value = term.value;
+    if (coupled(i) && !buffers.coefficients) context.amend(term);
+  };
+  // Only coupled layers make those two worth the threads' barriers, which cost a tiny model 7%.
+  bool together = false;
+  for (Index i = 0; i < problem.layer_count; ++i) together = together || coupled(i);
 
   const auto work = [&](int thread, int threads) {
     const Team all{threads};
-    all.each(problem.layer_count, [&](Index i) {
-      const Context<Real> context = context_of(i, 0);
-      const bool needed = context.layer.follows && context.wants_gradient() && divided(i);
-      notes[i].mean_diagonal = needed ? context.measure_mean_diagonal() : 0;
-    });
+    if (together) all.each(problem.layer_count, measure);
     char* const own_memory = shared_memory + schedule.shared + thread * schedule.own;
     for (const bool alone : {false, true}) {
       Index first = 0, ticket = alone ? __atomic_fetch_add(&tickets, 1, __ATOMIC_RELAXED) : 0;
@@ -101,7 +112,7 @@ void run_as(const Problem& problem, const Call& call) {
         const Index i = problem.order[place];
         const Needs needs = needs_of<Real>(problem, i);
         if (schedule.solo(i, needs) != alone) continue;
-        const Context<Real> context = context_of(i, notes[i].mean_diagonal);
+        const Context<Real> context = context_of(i, together ? notes[i].mean_diagonal : 0);
         Arena shared{alone ? own_memory + needs.own : shared_memory}, own{own_memory};
         with_method(context, shared, own, [&](auto&& method) {
           while (ticket < first + needs.units) {
@@ -112,13 +123,7 @@ void run_as(const Problem& problem, const Call& call) {
         first += needs.units;
       }
     }
-    all.wait();
-    all.each(problem.layer_count, [&](Index i) {
-      const Context<Real> context = context_of(i, 0);
-      const Term<double> term = context.summary().term;
-      buffers.penalties[i] = Real(term.penalty), notes[i].value = term.value;
-      if (divided(i)) context.amend(term);
-    });
+    if (together) all.wait(), all.each(problem.layer_count, finish);
   };
 
 #ifdef _OPENMP
@@ -128,6 +133,7 @@ void run_as(const Problem& problem, const Call& call) {
 #else
   work(0, 1);
 #endif
+  if (!together) Team{1}.each(problem.layer_count, finish);
   double total = 0;
   for (Index i = 0; i < problem.layer_count; ++i) total += notes[i].value;
   *buffers.total = Real(total);
