@@ -108,7 +108,7 @@ struct Context {
       }
   }
 
-  // Every weight lies in one row, so the diagonals add up to its distance norm. Like amend(), this
+  // Every weight lies in one row, so the diagonals add up to its squared norm. Like amend(), this
   // relies on backends/cpu.py to lay the weight out as its gradient is.
   double measure_mean_diagonal() const {
     constexpr Index N = LANES<Real>, RUN = 64 * N;

@@ -84,7 +84,7 @@ void run_as(const Problem& problem, const Call& call) {
                          buffers, call.strength,     mean_diagonal};
   };
   const auto coupled = [&](Index i) {
-    const Layer& layer = problem.layers[i];
+    const LayerRecord& layer = problem.layers[i];
     return buffers.gradient && layer.gradient_start >= 0 && (layer.ceiling || layer.follows) &&
            layer.groups > 1 && needs_of<Real>(problem, i).units > 1;
   };
