@@ -61,7 +61,7 @@ def host_time(name: str) -> dict[str, object]:
     for backend, stub in stubs.items():
 
         def prepare(_: str, plan: Plan, stub: Any = stub) -> tuple[str, Launch]:
-            return "", gpu.prepare(plan, lambda *_: tuning.LARGE, stub)
+            return "cpu", gpu.prepare(plan, lambda *_: tuning.LARGE, stub)
 
         with (
             mock.patch.object(choice, "prepare", prepare),
