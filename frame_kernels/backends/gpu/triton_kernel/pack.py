@@ -112,12 +112,14 @@ def pack(
 
     scale = _power(exponent, REAL)
     first = (row < unit.rows) & (tl.load(table + 3 * LINES) == row)  # the lanes of tap 0
-    scales, diagonals = row_array(work, SCALES) + unit.first_row, work.sums + unit.first_row
-    if unit.parts > 1:
-        scales = array(work, unit.part_rows, REAL) + item.part * 2 * unit.padded
-        diagonals = scales + unit.padded
-    tl.store(scales + row, scale, first)
-    tl.store(diagonals + row, squares * scale * scale, first)
+    diagonal = squares * scale * scale
+    if unit.parts > 1:  # AMD's compiler fails on a branch that chooses a pointer
+        part_rows = array(work, unit.part_rows, REAL) + item.part * 2 * unit.padded
+        tl.store(part_rows + row, scale, first)
+        tl.store(part_rows + unit.padded + row, diagonal, first)
+    else:
+        tl.store(row_array(work, SCALES) + unit.first_row + row, scale, first)
+        tl.store(work.sums + unit.first_row + row, diagonal, first)
 
 
 @triton.jit
