@@ -63,7 +63,7 @@ def _start(variant: tuple[Any, ...], blocks: int, named: dict[str, Any], stream:
     Triton would work that out from the arguments at every call, which costs more than the launch.
     """
     compiled, count = _compiled.get(variant, (None, 0))
-    # The interpreter compiles nothing. For AMD, Triton also compiles in the size of each tensor.
+    # The interpreter compiles nothing. For AMD, whether each tensor is under 2 GiB is compiled in.
     if compiled is None or torch.version.hip:
         from frame_kernels.backends.gpu.triton_kernel import main
 
