@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from frame_kernels.backends.gpu.launch import precision as precision
 from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core.job import Form
@@ -59,11 +60,6 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype, form: Form = "h
 def prepare(name: str, plan: Plan) -> tuple[str, Launch]:
     name = resolve(name, plan.device, plan.dtype, plan.form)
     return name, _module(name).prepare(plan)
-
-
-def precision() -> str:
-    """The setting that chooses the GPU kernels' operands. Each has its own self-check."""
-    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined, no-any-return]
 
 
 def scaler(name: str) -> Callable[[Tensor, Tensor], object]:

@@ -42,10 +42,14 @@ def check_capability(device: torch.device) -> None:
         raise Unavailable("it needs compute capability 8.0 or later")
 
 
+def precision() -> str:
+    """The setting that chooses the GPU kernels' operands. Each has its own self-check."""
+    return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined, no-any-return]
+
+
 def operand_dtype(real: torch.dtype) -> torch.dtype:
     """Scaled float16 has TF32's mantissa, so it is used while cuDNN may use TF32."""
-    rounded = torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
-    return torch.float16 if rounded and real == torch.float32 else real
+    return torch.float16 if real == torch.float32 and precision() == "tf32" else real
 
 
 def current_stream(device: torch.device) -> int:

@@ -1,7 +1,7 @@
 """A plan as a queue of the work items of `items`, which the Triton and the CUDA kernel both read.
 
-Blocks take items in order from an atomic ticket counter. An item waits for
-a counter that only earlier items raise, so the queue drains however few blocks are resident.
+Blocks take items in order from an atomic ticket counter. An item waits for a counter that only
+earlier items raise, so the queue drains however few blocks are resident.
 """
 
 from typing import NamedTuple
