@@ -11,7 +11,7 @@ MAY_IMPORT = {
     "cli": ("report", "regularizers", "core"),
     "report": ("analysis", "regularizers", "model", "core"),
     "training": ("analysis", "regularizers", "runtime", "model", "core"),
-    "analysis": ("regularizers", "model", "core"),
+    "analysis": ("regularizers", "backends.pytorch.correlation", "model", "core"),
     "regularizers": ("runtime", "model", "backends.choice", "core"),
     "runtime": ("backends.choice", "core"),
     "model": ("core",),

@@ -12,14 +12,14 @@ from bench.thesis.store import Record
 def certify(run: Run) -> None:
     def compute() -> Record:
         model, example = run.model(torch.device("cpu")), torch.zeros(1, SIDE, SIDE, 3)
-        report = fk.frame_report(model, example, **selection(run.settings))
+        report = fk.frame_report(model, example, method="gershgorin", **selection(run.settings))
         return {
             "layers": {
                 layer.name: {
-                    "lower": layer.lower,
-                    "upper": layer.upper,
+                    "lower": layer.gershgorin and layer.gershgorin.lower,
+                    "upper": layer.gershgorin and layer.gershgorin.upper,
                     "median": layer.spectrum and layer.spectrum.median,
-                    "collapsed": layer.collapsed,
+                    "collapsed": bool(layer.dead_rows or (layer.spectrum and layer.spectrum.lost)),
                 }
                 for layer in report.layers
             }

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from frame_kernels.core.geometry import Bank, Geometry, bank_of, tap_steps
-from frame_kernels.model.layer import Layer
+from frame_kernels.core.job import Interval
+from frame_kernels.core.plan import check_size
 
 CHUNK_BYTES = 8 << 20  # of matrices at a time, or else one frequency's
 
@@ -18,17 +19,30 @@ Indices = NDArray[np.int64]
 
 
 class Operator(NamedTuple):
-    """A layer's current weight, detached and in float64, with the shape of its bank."""
+    """A weight, detached and in float64 on the CPU, with the shape of its bank."""
 
     weight: Tensor
     geometry: Geometry
     bank: Bank
 
     @classmethod
-    def of(cls, layer: Layer, device: torch.device | str = "cpu") -> "Operator":
-        with torch.no_grad():
-            weight = layer.whole(layer.weight()).detach().to(device).double()
-        return cls(weight, layer.geometry, bank_of(weight.shape, layer.geometry))
+    def of(cls, weight: Tensor, geometry: Geometry, label: str) -> "Operator":
+        bank = bank_of(weight.shape, geometry)
+        check_size(label, bank, torch.float64)
+        plain = weight.detach().as_subclass(Tensor).cpu()  # some devices have no float64
+        return cls(plain.double().resolve_neg(), geometry, bank)
+
+    def largest(self) -> float:
+        """The weight's largest magnitude; NaN if it has one."""
+        least, most = self.weight.aminmax()
+        return torch.maximum(-least, most).item()
+
+    def is_finite(self) -> bool:
+        return math.isfinite(self.largest())
+
+    def check_finite(self, label: str) -> None:
+        if not self.is_finite():
+            raise ValueError(f"{label} has a NaN or infinite weight; load an earlier checkpoint.")
 
     def matrix(self) -> Tensor:
         """``[group, row, column]`` of a layer with one tap: real, and so at every frequency."""
@@ -70,6 +84,11 @@ class Operator(NamedTuple):
             # These stand for their mirror images too, which have the conjugate matrices.
             mirrored = torch.from_numpy(2 * frequencies[-1] % period[-1] != 0)
             yield torch.cat([values, values[mirrored]]).flatten()
+
+    def extremes(self, grid: Sequence[int]) -> Interval:
+        """The least and the largest of `eigenvalues`."""
+        pairs = [(values.min().item(), values.max().item()) for values in self.eigenvalues(grid)]
+        return Interval(min(least for least, _ in pairs), max(most for _, most in pairs))
 
 
 def _gram_eigenvalues(matrices: Tensor) -> Tensor:

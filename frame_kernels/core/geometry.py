@@ -162,20 +162,3 @@ def grid_of(input_size: Sequence[int], geometry: Geometry) -> tuple[int, ...]:
     if geometry.transposed:
         return tuple(input_size)
     return tuple(-(-size // s) for size, s in zip(input_size, geometry.stride, strict=True))
-
-
-def phase_pixels(
-    bank: Bank, geometry: Geometry, grid: Sequence[int], size: Sequence[int], padding: Sequence[int]
-) -> NDArray[np.int64]:
-    """``[phase, *grid]``: the flat index of each phase's pixel in each cell of an image.
-
-    The image has `size` pixels per axis, and wraps around by `padding` pixels before its first.
-    """
-    pixels = np.zeros(1, np.int64)
-    for phases, stride, dilation, cells, length, before in zip(
-        bank.phases, geometry.stride, geometry.dilation, grid, size, padding, strict=True
-    ):
-        own = (np.arange(phases)[:, None] * dilation + np.arange(cells) * stride - before) % length
-        outer = np.moveaxis(np.add.outer(pixels * length, own), -2, 1)
-        pixels = outer.reshape(-1, *outer.shape[2:])
-    return pixels

@@ -118,6 +118,12 @@ def check_workspace(label: str, size: int) -> None:
         )
 
 
+def check_size(label: str, bank: Bank, dtype: torch.dtype) -> None:
+    """Refuses a layer whose Gram is too large, before anything is allocated for it."""
+    entries = bank.groups * bank.rows * (bank.rows + bank.columns) * bank.lags
+    check_workspace(label, entries * result_dtype(dtype).itemsize)
+
+
 def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Plan:
     """Lays out checked `weights`; `wanted` says which of them need a gradient."""
     dtype = weights[0].dtype
@@ -125,8 +131,7 @@ def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Pl
     rows = elements = 0
     for spec, weight, want in zip(job.specs, weights, wanted, strict=True):
         bank = bank_of(weight.shape, spec.geometry)
-        entries = bank.groups * bank.rows * (bank.rows + bank.columns) * bank.lags
-        check_workspace(spec.label, entries * result_dtype(dtype).itemsize)
+        check_size(spec.label, bank, dtype)
         layers.append(
             LayerPlan(
                 spec.label,

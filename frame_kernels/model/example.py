@@ -1,31 +1,60 @@
 """What a forward pass on an example input shows of a model."""
 
-from collections.abc import Mapping
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from frame_kernels.core.modules import CONVOLUTIONS
-from frame_kernels.model.computed import call_in_eval_mode
 
 
-def input_sizes(model: nn.Module, example: Any) -> dict[nn.Module, list[tuple[int, ...]]]:
-    """The spatial size of every input that each convolution gets in one forward pass."""
-    sizes: dict[nn.Module, list[tuple[int, ...]]] = {}
+class Call(NamedTuple):
+    """The spatial sizes of one call of a convolution."""
 
-    def record(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        x = args[0] if args else next(iter(kwargs.values()))
-        if isinstance(x, Tensor):
-            sizes.setdefault(module, []).append(tuple(x.shape[-len(module.kernel_size) :]))
+    input: tuple[int, ...]
+    output: tuple[int, ...]
 
-    convolutions = [module for module in model.modules() if isinstance(module, CONVOLUTIONS)]
-    hooks = [module.register_forward_pre_hook(record, with_kwargs=True) for module in convolutions]
+
+def arguments_of(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """An example is a dict of keyword arguments, a tuple of arguments, or one argument."""
+    if isinstance(example, Mapping):
+        return (), dict(example)
+    return example if isinstance(example, tuple) else (example,), {}
+
+
+@contextlib.contextmanager
+def rehearsal(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradient. Afterwards attributes and buffers are as they were.
+
+    Not through ``eval()``, whose overrides can merge or freeze weights.
+    """
+    states = [(module, dict(vars(module))) for module in model.modules()]
     try:
-        if isinstance(example, Mapping):
-            call_in_eval_mode(model, **example)
-        else:
-            call_in_eval_mode(model, *example if isinstance(example, tuple) else [example])
+        for module, _ in states:
+            buffers = {name: x if x is None else x.clone() for name, x in module._buffers.items()}
+            vars(module).update(training=False, _buffers=buffers)
+        with torch.no_grad():
+            yield
     finally:
-        for hook in hooks:
-            hook.remove()
-    return sizes
+        for module, state in states:
+            module.__dict__ = state
+
+
+def convolution_calls(model: nn.Module, example: Any) -> dict[nn.Module, list[Call]]:
+    """Every call that each convolution gets in one forward pass."""
+    calls: dict[nn.Module, list[Call]] = {}
+
+    def record(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], y: Any) -> None:
+        x, axes = args[0] if args else next(iter(kwargs.values())), len(module.kernel_size)
+        if isinstance(x, Tensor) and isinstance(y, Tensor):
+            calls.setdefault(module, []).append(Call((*x.shape[-axes:],), (*y.shape[-axes:],)))
+
+    args, kwargs = arguments_of(example)
+    with contextlib.ExitStack() as hooks, rehearsal(model):
+        for module in model.modules():
+            if isinstance(module, CONVOLUTIONS):
+                hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
+        model(*args, **kwargs)
+    return calls

@@ -4,23 +4,20 @@ import dataclasses
 import json
 import math
 import os
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from frame_kernels.analysis.borders import Guarantee, guarantee, skips_pixels
-from frame_kernels.analysis.bounds import gershgorin, row_sums
-from frame_kernels.analysis.spectrum import Operator
-from frame_kernels.core.geometry import grid_of
-from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Bounds
-from frame_kernels.model.example import input_sizes
-from frame_kernels.model.layer import Layer
+from frame_kernels.analysis.certificate import TOLERANCE, Effort, Method
+from frame_kernels.analysis.network import lipschitz_bound
+from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
+from frame_kernels.model.example import convolution_calls
 from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.regularizers.frame import FrameRegularizer
-from frame_kernels.report.figures import NEGLIGIBLE, LayerReport, Spectrum
+from frame_kernels.report.figures import LayerReport
+from frame_kernels.report.layers import layer_report
+from frame_kernels.report.verdict import verdict
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,6 +31,13 @@ class FrameReport:
     backends: tuple[str, ...]
     layers: tuple[LayerReport, ...]
     seconds: float | None = None  # of the penalty and its gradient, where the command timed them
+    lipschitz: float | None = None  # of the whole network
+    no_lipschitz: str = ""  # why there is none
+
+    @property
+    def verdict(self) -> str:
+        """What is proved, the worst layers, the network's bound, and what to do next."""
+        return "\n".join(verdict(self.layers, self.lipschitz, self.no_lipschitz))
 
     def to_json(self) -> str:
         """Every field, as strict JSON: a number that is not finite becomes null."""
@@ -54,7 +58,7 @@ class FrameReport:
         return scalars
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
-        """Each layer's exact spectrum against its Gershgorin interval and the bounds."""
+        """Each layer's exact spectrum against its proved interval and the bounds."""
         from frame_kernels.report.plot import plot_spectra
 
         figure = plot_spectra(self.layers)
@@ -65,7 +69,7 @@ class FrameReport:
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         from frame_kernels.report.table import renderables
 
-        return renderables(self.layers, options.max_width, self._last_note())
+        return renderables(self.verdict, self.layers, options.max_width, self._last_note())
 
     def __repr__(self) -> str:
         from frame_kernels.report.table import as_text
@@ -75,7 +79,7 @@ class FrameReport:
     def _repr_html_(self) -> str:
         from frame_kernels.report.table import as_html
 
-        return as_html(self.layers, self._last_note())
+        return as_html(self.verdict, self.layers, self._last_note())
 
     def _last_note(self) -> str:
         time = f", {1e3 * self.seconds:.1f} ms for the penalty and gradient" if self.seconds else ""
@@ -90,18 +94,22 @@ def frame_report(
     layers: Selection = "*",
     exclude: Selection = (),
     backend: BackendName = "auto",
+    method: Method = "tight",
+    spectra: bool = True,
     progress: bool = True,
 ) -> FrameReport:
-    """Each layer's penalty, its Gershgorin interval, and what that proves.
+    """What is proved of each layer and of the network, beside each layer's penalty.
 
     Args:
         model: its layers are chosen as in `FrameRegularizer`. It is left as it was.
         example_input: a tensor, a tuple of arguments or a dict of keyword arguments. With one, a
-            forward pass in eval mode gives each layer's grid, and exact spectra are added.
+            forward pass in eval mode gives each layer's size, and the network's bound is added.
         bounds: (A, B) for the penalty, or a dict of them as in `FrameRegularizer`.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
         backend: the one that computes the penalty.
+        method: "gershgorin" gives wide intervals and no bound on the network, cheaply.
+        spectra: whether an example input also adds each layer's exact spectrum.
         progress: whether to show a progress bar in a terminal or a notebook.
     """
     from rich.console import Console
@@ -110,74 +118,31 @@ def frame_report(
     regularizer = FrameRegularizer(
         model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
     )
-    covered, exact = regularizer._sites, example_input is not None
+    covered, effort = regularizer._sites, Effort(method).checked()
     with torch.no_grad():
         penalties, backends = regularizer.per_layer().tolist(), regularizer.backends
-        sizes = input_sizes(model, example_input) if exact else {}
+    calls = {} if example_input is None else convolution_calls(model, example_input)
+    exact = spectra and example_input is not None
     console = Console(stderr=True)
     hidden = not (progress and (console.is_terminal or console.is_jupyter))
     steps = track(covered, "Analysing layers", console=console, transient=True, disable=hidden)
     reports = [
-        _layer_report(layer, penalty, spec.bounds, sizes.get(layer.module, []), exact)
+        layer_report(layer, penalty, spec.bounds, calls.get(layer.module, []), effort, exact)
         for layer, penalty, spec in zip(steps, penalties, regularizer._job.specs, strict=True)
     ]
-    return FrameReport(tuple(dict.fromkeys(backends)), tuple(reports))
-
-
-def _layer_report(
-    layer: Layer, penalty: float, bounds: Bounds, sizes: Sequence[tuple[int, ...]], exact: bool
-) -> LayerReport:
-    operator = Operator.of(layer)
-    bank = operator.bank
-    diagonal, radius = row_sums(operator)
-    lower, upper = gershgorin(diagonal, radius)
-    finite = math.isfinite(upper)
-    holds, reason = (
-        guarantee(layer, bank, sizes) if finite else Guarantee("neither", "a non-finite weight")
-    )
-    dead_rows = _count_negligible(diagonal, bounds) if finite else 0
-    spectrum = None
-    if exact and finite and (sizes or bank.tap_count == 1):
-        spectrum = _spectrum(operator, max(sizes, key=math.prod, default=()), bounds)
-    return LayerReport(
-        name=layer.name,
-        shape=tuple(operator.weight.shape),
-        side=bank.side,
-        groups=bank.groups,
-        rows=bank.rows,
-        bounds=bounds,
-        penalty=penalty,
-        lower=lower,
-        upper=upper,
-        holds=holds,
-        reason=reason,
-        skips_pixels=skips_pixels(layer, bank, sizes),
-        lipschitz=math.sqrt(upper) if holds != "neither" else None,
-        condition=upper / lower if holds == "both" and lower > 0 else None,
-        finite=finite,
-        dead_rows=dead_rows,
-        # The diagonal lies within the spectrum, so a dead row proves a lost eigenvalue.
-        collapsed=bool(dead_rows or (spectrum and spectrum.lost)),
-        spectrum=spectrum,
-    )
-
-
-def _spectrum(operator: Operator, size: tuple[int, ...], bounds: Bounds) -> Spectrum:
-    grid = grid_of(size, operator.geometry) if operator.bank.tap_count > 1 else None
-    values = torch.cat(list(operator.eigenvalues(grid or ())))
-    lower, low, median, high, upper = np.percentile(
-        values.numpy(), [0, 5, 50, 95, 100], method="inverted_cdf"
-    ).tolist()
-    # An eigenvalue within the solver's rounding of zero gives no meaningful ratio.
-    singular = lower <= upper * operator.bank.rows * torch.finfo(values.dtype).eps
-    condition = math.inf if singular else upper / lower
-    lost = _count_negligible(values, bounds) / len(values)
-    return Spectrum(grid, lower, low, median, high, upper, condition, lost)
-
-
-def _count_negligible(values: Tensor, bounds: Bounds) -> int:
-    largest = max(values.max().item(), bounds.lower)
-    return int((values < NEGLIGIBLE * largest).sum()) if largest else values.numel()
+    lipschitz, obstacle = None, ""
+    if len(covered) == 1 and covered[0].module is model and reports[0].lipschitz is not None:
+        lipschitz = reports[0].lipschitz
+    elif example_input is None:
+        obstacle = "that needs an example input."
+    elif method != "tight" or (layers, exclude) != ("*", ()):
+        obstacle = "this report leaves it out; call fk.lipschitz_bound."
+    else:
+        try:
+            lipschitz = lipschitz_bound(model, example_input, tolerance=TOLERANCE).value
+        except ValueError as error:
+            obstacle = str(error)
+    return FrameReport(tuple(dict.fromkeys(backends)), tuple(reports), None, lipschitz, obstacle)
 
 
 def _strict(value: Any) -> Any:

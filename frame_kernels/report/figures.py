@@ -4,10 +4,13 @@ import dataclasses
 from typing import Literal
 
 from frame_kernels.analysis.borders import Holds
-from frame_kernels.core.job import Bounds
+from frame_kernels.core.job import Bounds, Interval
 
 NEGLIGIBLE = 1e-6
 """An eigenvalue or a diagonal entry is lost below this share of the layer's largest, or of A."""
+
+SQUARE_SHARE = 0.1
+"""A healthy square layer has some lost eigenvalues. Past this share of them, it has collapsed."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,7 +29,7 @@ class Spectrum:
 
 @dataclasses.dataclass(frozen=True)
 class LayerReport:
-    """One layer. `lipschitz` and `condition` are None unless they are proved."""
+    """One layer. `lipschitz`, `condition` and `inside` are of the layer as it runs."""
 
     name: str
     shape: tuple[int, ...]
@@ -35,14 +38,21 @@ class LayerReport:
     rows: int  # of one group's Gram
     bounds: Bounds
     penalty: float
-    lower: float  # Gershgorin's
+    lower: float  # proved on the unbounded grid
     upper: float
     holds: Holds
     reason: str  # what happens at the borders, unless that is as on a circular grid
-    skips_pixels: bool  # its stride passes over some, and every figure leaves those out
+    skips_pixels: bool  # some meet no tap, and `lower` and `spectrum` leave those out
     lipschitz: float | None
     condition: float | None
     finite: bool
     dead_rows: int
     collapsed: bool
     spectrum: Spectrum | None
+    # The defaults are for reports that were pickled without these.
+    inside: bool = False
+    tight: bool = False  # `lower` and `upper` are within the tolerance of the true ones
+    gershgorin: Interval | None = None
+    loses_dimensions: bool = False
+    stride: tuple[int, ...] = ()
+    dilation: tuple[int, ...] = ()

@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from frame_kernels.report.figures import NEGLIGIBLE, LayerReport
-from frame_kernels.report.table import bounds_label, display_name
+from frame_kernels.report.verdict import bounds_label, display_name
 
 _INCHES_PER_LAYER = 0.17
 _BLUE, _GREY, _GREEN, _RED = "#1f5fa8", "#d4d4d4", "#3a9d5d", "#c0392b"
@@ -38,7 +38,7 @@ def plot_spectra(layers: Sequence[LayerReport]) -> Figure:
     a = np.maximum(a, floor)
     band = axes.stairs(b, edges, baseline=a, fill=True, zorder=1.5, label=bounds_label(layers))
     band.set(facecolor=(_GREEN, 0.35), edgecolor=_GREEN, linewidth=1)
-    axes.bar(list(finite), upper - lower, 0.7, lower, color=_GREY, label="Gershgorin interval")
+    axes.bar(list(finite), upper - lower, 0.7, lower, color=_GREY, label="proved interval")
     at = list(exact)
     axes.vlines(at, least, most, color=_BLUE, linewidth=1, label="exact spectrum")
     axes.vlines(at, low, high, color=_BLUE, linewidth=4, label="5th to 95th percentile")

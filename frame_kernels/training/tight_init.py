@@ -6,46 +6,69 @@ import torch
 from torch import Tensor, nn
 
 from frame_kernels.core.geometry import Bank, bank_of
-from frame_kernels.core.job import DEFAULT_BOUNDS
 from frame_kernels.core.plan import result_dtype
-from frame_kernels.model.selection import GivenBounds, Selection, find_layers, given_bounds
+from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
+from frame_kernels.training.targets import targets_of
 
 
 def init_tight_frame_(
     model: nn.Module,
-    bounds: GivenBounds = DEFAULT_BOUNDS,
+    bounds: GivenBounds = None,
     *,
     layers: Selection = "*",
     exclude: Selection = (),
     generator: torch.Generator | None = None,
 ) -> None:
-    """Makes every eigenvalue of each layer's Gram (A + B) / 2, so that its penalty is zero.
+    """Makes all eigenvalues of each layer's Gram equal, so that its penalty is zero.
 
     Each group gets a scaled random orthogonal matrix on the taps nearest the kernel's centre, one
-    per phase, and zeros elsewhere. Biases stay as they are.
+    per phase, and zeros elsewhere. Biases stay as they are. After an interrupt, each layer has its
+    old weight or its new one.
 
     Args:
         model: one layer, or a model whose layers are chosen as in `FrameRegularizer`.
-        bounds: (A, B), or a dict of them as in `FrameRegularizer`.
-        layers: which layers to cover, by name pattern, type or predicate.
+        bounds: (A, B), or a dict of them as in `FrameRegularizer`, for eigenvalues of (A + B) / 2.
+            A layer with none keeps its gain, which is its mean eigenvalue.
+        layers: which layers to cover, by name pattern, type or predicate. One that is frozen, or
+            tied to an embedding, is covered only if a pattern names it.
         exclude: which of those to leave out.
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
-    covered = find_layers(model, layers, exclude)
+    covered, spared = targets_of(model, layers, exclude)
     given = given_bounds(covered, bounds)
     with torch.no_grad():
-        weights = [
-            layer.writable_weight() for layer in covered
-        ]  # a refusal leaves the model untouched
-        for index, (layer, weight) in enumerate(zip(covered, weights, strict=True)):
-            bank = bank_of(weight.shape, layer.geometry)
-            centre = [
-                slice((size - phases) // 2, (size + phases) // 2)
-                for size, phases in zip(bank.kernel, bank.phases, strict=True)
-            ]
-            scale = math.sqrt((given.get(index) or DEFAULT_BOUNDS).middle)
-            window = weight.zero_()[(slice(None), slice(None), *centre)]
-            window.copy_(scale * _orthogonal(bank, weight, generator).reshape(window.shape))
+        # All are checked first, so that a refusal leaves the model untouched.
+        weights = {i: layer.writable_weight() for i, layer in enumerate(covered) if i not in spared}
+        banks = {i: bank_of(w.shape, covered[i].geometry) for i, w in weights.items()}
+        scales = {
+            i: math.sqrt(pair.middle)
+            if (pair := given.get(i))
+            else _gain(w, banks[i], covered[i].label)
+            for i, w in weights.items()
+        }
+        for index, weight in weights.items():
+            weight.copy_(tight_frame(banks[index], weight, generator).mul_(scales[index]))
+
+
+def tight_frame(bank: Bank, like: Tensor, generator: torch.Generator | None) -> Tensor:
+    """A random weight whose Gram is the identity."""
+    weight = torch.zeros_like(like, dtype=result_dtype(like.dtype))
+    window = weight[centre_of(bank)]
+    window.copy_(_orthogonal(bank, like, generator).reshape(window.shape))
+    return weight
+
+
+def centre_of(bank: Bank) -> tuple[slice, ...]:
+    """The index in a weight of the taps nearest the kernel's centre, one for each phase."""
+    axes = zip(bank.kernel, bank.phases, strict=True)
+    return slice(None), slice(None), *(slice((n - p) // 2, (n + p) // 2) for n, p in axes)
+
+
+def _gain(weight: Tensor, bank: Bank, label: str) -> float:
+    norm: float = torch.linalg.vector_norm(weight, dtype=result_dtype(weight.dtype)).item()
+    if not math.isfinite(norm):
+        raise ValueError(f"{label} has a NaN or infinite weight, and so no gain; give it bounds.")
+    return norm / math.sqrt(bank.groups * bank.rows)
 
 
 def _orthogonal(bank: Bank, like: Tensor, generator: torch.Generator | None) -> Tensor:

@@ -3,18 +3,19 @@ import random
 
 import pytest
 import torch
+from timm.layers import StdConv2d
 from torch import nn
+from torch.nn.utils import prune
 from torch.nn.utils.parametrizations import spectral_norm
 
 import frame_kernels as fk
 from frame_kernels.analysis import spectrum
-from frame_kernels.analysis.bounds import read_layer
+from frame_kernels.analysis.running import read_layer
+from tests.analysis import claims
 from tests.jacobians import (
     circular_matrix,
     jacobian,
     random_layer,
-    roomy_grid,
-    smaller_gram,
     spans,
     wrapping_size,
 )
@@ -25,16 +26,6 @@ def extremes(matrix):
     return squares.min().item(), squares.max().item()
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_certified_bounds_are_gershgorins_of_the_dense_gram(seed):
-    layer = random_layer(seed).float()
-    actual = fk.certified_bounds(layer)
-    gram = smaller_gram(circular_matrix(layer.double(), roomy_grid(layer))).detach()
-    radius = gram.abs().sum(1) - gram.diag()
-    wanted = (gram.diag() - radius).min().item(), (gram.diag() + radius).max().item()
-    assert actual == pytest.approx(wanted, rel=1e-12, abs=1e-14)
-
-
 @pytest.mark.parametrize("seed", range(60))
 def test_frame_bounds_on_any_grid_even_where_lags_wrap(seed, monkeypatch):
     monkeypatch.setattr(spectrum, "CHUNK_BYTES", 2000)
@@ -43,7 +34,7 @@ def test_frame_bounds_on_any_grid_even_where_lags_wrap(seed, monkeypatch):
     size = grid
     if grid and not layer.transposed:
         size = [cells * stride for cells, stride in zip(grid, layer.stride, strict=True)]
-    actual, certified = fk.frame_bounds(layer, size), fk.certified_bounds(layer)
+    actual, certified = fk.frame_bounds(layer, size), fk.unbounded_grid_bounds(layer)
     assert actual == pytest.approx(extremes(circular_matrix(layer, grid)), rel=1e-11, abs=1e-14)
     assert certified.lower - 1e-14 <= actual.lower <= actual.upper <= certified.upper + 1e-14
 
@@ -63,71 +54,117 @@ def test_exact_spectrum_is_that_of_the_circular_layers_jacobian(seed):
 
 
 def test_chunks_stay_within_their_budget():
-    _, operator = read_layer(nn.Conv2d(16, 16, 3))
+    operator = read_layer(nn.Conv2d(16, 16, 3)).operator
     sizes = [symbols.nbytes for _, symbols in operator.symbols((128, 128), (1, 1))]
     assert max(sizes) <= spectrum.CHUNK_BYTES < sum(sizes)
 
 
-def test_every_guarantee_holds_for_the_layers_own_jacobian():
-    """Near a tight frame the interval is narrow, so any effect of a border leaves it."""
-    seen, broken = set(), set()
-    for seed in range(400):
-        rng = random.Random(seed)
-        mode = rng.choice(["zeros", "circular", "circular", "reflect", "replicate"])
-        transposed = mode == "zeros" and rng.random() < 0.5
-        kernel, stride, dilation = rng.randint(1, 5), rng.randint(1, 3), rng.randint(1, 2)
-        span = dilation * (kernel - 1)
-        padding = rng.choice([0, span // 2, span // 2, rng.randint(0, span + 1)])
-        if stride == 1 and mode == "circular" and rng.random() < 0.3:
-            padding = "same"
-        layer = (nn.ConvTranspose1d if transposed else nn.Conv1d)(
-            *(rng.randint(1, 2), rng.randint(1, 5), kernel, stride, padding),
-            dilation=dilation,
-            padding_mode=mode,
-            dtype=torch.float64,
-        )
-        fk.init_tight_frame_(layer)
-        layer.weight.data = layer.weight.data.roll(rng.randint(0, 4), 2)
-        layer.weight.data += 1e-3 * torch.randn_like(layer.weight)
-        size = [2 * span + rng.randint(4, 9)]
-        example = torch.zeros(layer.in_channels, *size, dtype=torch.float64)
-        row = fk.frame_report(layer, example).layers[0]
-        matrix = jacobian(layer, size)
-        matrix = matrix.T if row.side == "input" else matrix
-        # Pixels that no tap touches are left out; channels never are.
-        rows = matrix[matrix.any(1)] if (row.side == "input") != transposed else matrix
-        least, most = torch.linalg.eigvalsh(rows @ rows.T)[[0, -1]].tolist()
-        lower_holds, upper_holds = least >= row.lower - 1e-12, most <= row.upper + 1e-12
-        assert lower_holds or row.holds != "both", layer
-        assert upper_holds or row.holds == "neither", layer
-        assert row.lipschitz is None or math.sqrt(most) <= row.lipschitz + 1e-12
-        assert row.condition is None or most / least <= row.condition + 1e-9
-        seen.add((row.holds, row.reason))
-        if not (upper_holds if row.holds == "neither" else lower_holds):
-            broken.add((row.holds, row.reason))
-    assert len(seen) == 10
+def test_every_claim_holds_for_the_layers_own_jacobian():
+    results = [claims.check(seed) for seed in range(500)]
+    seen = {result[:2] for result in results}
+    assert len(seen) == 12
+    broken = {(holds, why) for holds, why, low, high in results if (low, high)[holds == "neither"]}
     assert broken == {verdict for verdict in seen if verdict[0] != "both"}  # no refusal is idle
 
 
-def test_no_guarantee_without_a_size_or_for_a_forward_of_its_own():
-    class Doubled(nn.Conv2d):
-        def forward(self, x):
-            return 2 * super().forward(x)
-
-    strided = nn.Conv2d(2, 8, 3, 2, 1, padding_mode="circular")
-    for layer in (strided, Doubled(2, 2, 1)):
-        row = fk.frame_report(layer).layers[0]
-        assert (row.holds, row.lipschitz, row.condition) == ("neither", None, None)
-    assert fk.frame_report(strided, torch.zeros(2, 8, 8)).layers[0].holds == "both"
-    assert fk.frame_report(strided, torch.zeros(2, 8, 7)).layers[0].holds == "neither"
+def with_hook(register):
+    layer = nn.Conv2d(8, 16, 3, padding=1)
+    getattr(layer, register)(lambda module, *args: None)
+    return layer
 
 
-def test_pixels_beyond_the_last_window_and_padding_that_was_changed():
-    patches = nn.Conv1d(1, 8, 4, 4)
+def with_forward():
+    layer = nn.Conv2d(8, 16, 3, padding=1)
+    layer.forward = lambda x: 10 * nn.Conv2d.forward(layer, x)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (StdConv2d(8, 16, 3, padding=1), "its own forward"),
+        (with_hook("register_forward_hook"), "a forward hook"),
+        (with_hook("register_forward_pre_hook"), "a forward pre-hook"),
+        (with_forward(), "has been replaced"),
+    ],
+)
+def test_what_cannot_be_vouched_for_is_refused_everywhere(layer, reason):
+    x = torch.zeros(1, 8, 4, 4)
+    for call in (fk.certified_bounds, fk.frame_bounds):
+        with pytest.raises(ValueError, match=reason):
+            call(layer, 4)
+    with pytest.raises(ValueError, match=reason):
+        fk.reconstruct(layer, layer(x))
+    row = fk.frame_report(layer, x, bounds=(0, 1e9), method="gershgorin").layers[0]
+    assert (row.holds, row.lipschitz, row.condition, row.inside) == ("neither", None, None, False)
+    assert reason in row.reason
+    assert fk.unbounded_grid_bounds(layer) == fk.unbounded_grid_bounds(layer.weight)
+
+
+def test_a_global_hook_is_a_doubt_and_hooks_that_compute_the_weight_are_not():
+    layer = prune.l1_unstructured(nn.Linear(5, 9), "weight", 0.3)
+    assert fk.certified_bounds(layer) == pytest.approx(extremes(layer.weight.double()))
+    with nn.modules.module.register_module_forward_hook(lambda *args: None):  # noqa: SIM117
+        with pytest.raises(ValueError, match="global forward hook"):
+            fk.certified_bounds(layer)
+
+
+def test_padding_that_copies_pixels_gets_a_true_bound_and_no_circular_one():
+    layer = nn.Conv2d(2, 8, 3, padding=1, padding_mode="reflect")
+    bounds, grid = fk.certified_bounds(layer, 64), fk.unbounded_grid_bounds(layer)
+    assert bounds.lower == 0 and bounds.upper == pytest.approx(4 * grid.upper, rel=0.1)
+    assert "4 times the upper one: reflect padding" in bounds.note
+    with pytest.raises(ValueError, match="reflect padding"):
+        fk.frame_bounds(layer, 8)
+    assert "zero padding" in fk.frame_bounds(nn.Conv2d(2, 8, 3, padding=1), 8).note
+
+
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (nn.Conv1d(1, 128, 32, stride=8, padding=24), {None: 0, 64: 1, 65: 0}),
+        (nn.Conv1d(1, 128, 32, stride=8, padding=31), {None: 1, 65: 1}),
+        (nn.Conv1d(1, 8, 4, 4), {None: 0, 8: 1, 9: 0}),
+        (nn.Conv1d(2, 8, 3, 2, 1, padding_mode="circular"), {None: 0, 8: 1, 7: 0}),
+        (nn.Conv1d(2, 8, 2, stride=2, dilation=3), {None: 0, 10: 0}),
+        (nn.ConvTranspose1d(8, 2, 2, 2), {None: 1, 5: 1}),
+        (nn.ConvTranspose1d(8, 2, 2, 2, output_padding=1), {None: 0, 5: 0}),
+        (nn.Conv1d(4, 4, 3), {None: 1}),
+        (nn.Conv1d(1, 64, 512, stride=128), {None: 1}),
+    ],
+    ids=str,
+)
+def test_the_lower_bound_is_there_just_where_the_border_keeps_it(layer, sizes):
+    fk.init_tight_frame_(layer, (1, 1))
+    for size, lower in sizes.items():
+        bounds = fk.certified_bounds(layer, size)
+        assert bounds.lower == pytest.approx(lower, abs=1e-5) and bool(bounds.note) != lower
+
+
+def test_a_small_input_tightens_the_upper_bound():
+    layer = nn.Conv2d(1, 1, 3, padding=1, dtype=torch.float64)
+    nn.init.ones_(layer.weight)
+    most = extremes(jacobian(layer, (7, 7)))[1]
+    assert most <= fk.certified_bounds(layer, 7).upper < 1.02 * most < 81
+
+
+def test_the_report_follows_the_call_and_padding_that_was_changed():
+    patches, up = nn.Conv1d(1, 8, 4, 4), nn.ConvTranspose1d(8, 2, 2, 2)
     rows = [fk.frame_report(patches, torch.zeros(1, size)).layers[0] for size in (8, 9)]
-    assert [(row.holds, row.skips_pixels) for row in rows] == [("both", False), ("both", True)]
-    patches.padding = 1
-    assert fk.frame_report(patches).layers[0].holds == "upper"
+    rows += [fk.frame_report(up, (torch.zeros(8, 3), [size])).layers[0] for size in (6, 7)]
+    assert [(row.holds, row.skips_pixels) for row in rows] == [("both", False), ("upper", True)] * 2
+    narrow = nn.Conv1d(1, 2, 4, 4)
+    assert fk.frame_report(narrow).layers[0].holds == "both"
+    narrow.padding = 1
+    assert fk.frame_report(narrow).layers[0].holds == "upper"
+
+
+def test_a_layer_past_the_size_limit_is_refused_before_it_is_copied():
+    layer = nn.Linear(1, 1)
+    layer.weight.data = torch.ones(1).expand(200_000, 200_000)
+    for call in (fk.certified_bounds, fk.frame_bounds, lambda x: fk.reconstruct(x, torch.ones(1))):
+        with pytest.raises(ValueError, match="above the limit"):
+            call(layer)
 
 
 def test_a_computed_weight_is_read_without_advancing_it(device):
@@ -139,7 +176,7 @@ def test_a_computed_weight_is_read_without_advancing_it(device):
 @pytest.mark.parametrize(
     ("layer", "size", "error", "message"),
     [
-        (torch.ones(2, 2), 4, TypeError, "module, not Tensor"),
+        ("weight", 4, TypeError, "tensor, not str"),
         (nn.Sequential(nn.Linear(2, 2)), 4, ValueError, "not a single layer.*'0'"),
         (nn.MultiheadAttention(4, 2), 4, ValueError, "not a single layer"),
         (nn.Conv2d(2, 2, 3), None, ValueError, "2 positive integers"),

@@ -54,10 +54,87 @@ def test_keeps_the_dtype_device_and_batch_shape(device):
         torch.testing.assert_close(fk.reconstruct(layer.to(device), output), x)
 
 
-def test_is_differentiable_in_the_output():
-    layer = nn.Conv1d(1, 3, 3, 2, 1, padding_mode="circular", dtype=torch.float64)
-    output = torch.randn(1, 3, 4, dtype=torch.float64, requires_grad=True)
-    assert torch.autograd.gradcheck(lambda y: fk.reconstruct(layer, y), [output])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(1, 3, 3, 2, 1, padding_mode="circular"),
+        nn.Conv1d(1, 4, 3, 2, 1),
+        nn.Conv1d(2, 1, 3),
+        nn.ConvTranspose1d(1, 1, 4, 2),
+        nn.Linear(4, 6),
+    ],
+    ids=str,
+)
+def test_gradients_for_the_output_and_the_layer(layer):
+    layer, x = layer.double(), torch.randn(2, getattr(layer, "in_channels", 1), 4).double()
+    output = (layer(x) + 0.01).detach().requires_grad_()
+    inputs = [output, layer.weight, layer.bias]  # gradcheck moves the layer's own in place
+    assert torch.autograd.gradcheck(
+        lambda y, *_: fk.reconstruct(layer, y, 4), inputs, fast_mode=True
+    )
+    assert torch.autograd.gradgradcheck(
+        lambda y, *_: fk.reconstruct(layer, y, 4), inputs, fast_mode=True
+    )
+    assert not fk.reconstruct(layer, output.detach(), 4).requires_grad
+
+
+def test_the_round_trip_has_no_gradient_for_the_weight():
+    layer = nn.Linear(8, 32)
+    fk.reconstruct(layer, layer(torch.randn(5, 8))).square().sum().backward()
+    assert layer.weight.grad.norm() < 1e-4
+
+
+def near_tight(layer):
+    fk.init_tight_frame_(layer, (1, 1))
+    layer.weight.data += 0.01 * torch.randn_like(layer.weight) * layer.weight.std()
+    return layer.requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (nn.Conv1d(1, 32, 32, stride=8, padding=31), [22050]),
+        (nn.Conv1d(1, 32, 32, stride=8, padding=24), [22050]),
+        (nn.Conv2d(3, 24, 3, 2, 1, padding_mode="circular"), [15, 15]),
+        (nn.Conv2d(3, 24, 3, 2, 1, padding_mode="reflect"), [15, 13]),
+        (nn.ConvTranspose2d(8, 4, 4, 2, 1), [9, 7]),
+    ],
+    ids=str,
+)
+def test_any_size_and_border_in_float32(layer, size):
+    x = torch.randn(2, layer.in_channels, *size)
+    x[1] *= 1e-25
+    layer.bias = None
+    recovered = fk.reconstruct(near_tight(layer), layer(x), size)
+    assert (
+        max(oracle.error(a.double(), b.double()) for a, b in zip(recovered, x, strict=True)) < 2e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("layer", "size"),
+    [
+        (nn.Conv1d(1, 32, 32, stride=8, padding=24), [803]),
+        (nn.Conv2d(3, 24, 3, 2, 1, padding_mode="circular"), [16, 15]),
+    ],
+    ids=str,
+)
+def test_a_size_that_was_guessed_wrongly_is_noticed(layer, size):
+    x = torch.randn(layer.in_channels, *size)
+    with pytest.raises(ValueError, match="pass the real one as input_size"):
+        fk.reconstruct(layer, layer(x))
+    with pytest.raises(ValueError, match="pass the real input_size"):
+        fk.reconstruct(layer, layer(x), [n + 16 for n in size])
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.float32, 1e-8), (torch.bfloat16, 1e-3)])
+def test_an_answer_that_is_lost_beside_the_bias_is_refused(dtype, scale):
+    layer, x = nn.Linear(8, 32, dtype=dtype), torch.randn(50, 8, dtype=dtype)
+    assert oracle.error(fk.reconstruct(layer, layer(x)).float(), x.float()) < 0.01
+    assert not fk.reconstruct(layer, layer(0 * x)).any()
+    layer.weight.data *= scale
+    with pytest.raises(fk.NotAFrameError, match="beside its bias"):
+        fk.reconstruct(layer, layer(x))
 
 
 def test_a_layer_that_loses_a_direction_is_refused():
@@ -66,7 +143,10 @@ def test_a_layer_that_loses_a_direction_is_refused():
     low_rank, zero = nn.Linear(40, 60), nn.Linear(3, 3)
     low_rank.weight.data = torch.randn(60, 39) @ torch.randn(39, 40)
     nn.init.zeros_(zero.weight)
-    for layer, shape in [(difference, (1, 8)), (low_rank, (60,)), (zero, (3,))]:
+    cropped = nn.Conv1d(1, 4, 3)
+    fk.init_tight_frame_(cropped)  # on the central tap, which misses the first and the last pixel
+    cases = [(difference, (1, 8)), (low_rank, (60,)), (zero, (3,)), (cropped, (4, 5000))]
+    for layer, shape in cases:
         with pytest.raises(fk.NotAFrameError, match="is not a frame"):
             fk.reconstruct(layer, torch.randn(shape))
 
@@ -74,10 +154,6 @@ def test_a_layer_that_loses_a_direction_is_refused():
 @pytest.mark.parametrize(
     ("layer", "shape", "message"),
     [
-        (nn.Conv2d(2, 4, 3, padding=1), (4, 5, 5), "zero padding.*circular"),
-        (nn.Conv2d(4, 2, 3), (2, 5, 5), "no padding"),
-        (nn.Conv1d(2, 4, 3, padding=2, padding_mode="circular"), (4, 5), "more than once"),
-        (nn.ConvTranspose1d(2, 4, 4, 2), (4, 8), "no dual frame"),
         (nn.ConvTranspose1d(2, 4, 4, 4), (4, 3), "smaller than the kernel"),
         (nn.Conv2d(2, 4, 1), (1, 2, 5, 5), "returns 4 channels"),
         (nn.Conv2d(2, 4, 1), (4, 5), "returns 4 channels"),

@@ -32,6 +32,17 @@ def numbers(values):
     return torch.tensor(values, dtype=torch.float64)
 
 
+def assert_holds(actual, stored):
+    if isinstance(stored, dict):
+        for key, value in stored.items():
+            assert_holds(actual[key], value)
+    elif isinstance(stored, list):
+        for pair in zip(actual, stored, strict=True):
+            assert_holds(*pair)
+    else:
+        assert actual == (pytest.approx(stored, rel=1e-9) if type(stored) is float else stored)
+
+
 @pytest.fixture
 def one_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
@@ -84,8 +95,9 @@ def test_functions_errors_and_results_that_users_held():
     ]
     assert penalty is fk.frame_penalty
     assert isinstance(failure, fk.NotAFrameError)
-    assert bounds == pytest.approx(fk.certified_bounds(make.network()[5]))
-    assert json.loads(report.to_json()) == json.loads((STORED / "report.json").read_text())
+    assert bounds == pytest.approx(fk.certified_bounds(make.network()[5], method="gershgorin"))
+    assert_holds(json.loads(report.to_json()), json.loads((STORED / "report.json").read_text()))
+    assert "Gram" in str(report)
 
 
 def test_a_pickle_from_a_later_version_says_so(monkeypatch):
@@ -103,19 +115,15 @@ def test_a_pickled_regularizer_compiles():
     assert compiled().item() == pytest.approx(EXPECTED["frame"]["value"], rel=1e-12)
 
 
-def test_the_report_gives_the_stored_json():
-    def assert_holds(actual, stored):
-        if isinstance(stored, dict):
-            for key, value in stored.items():
-                assert_holds(actual[key], value)
-        elif isinstance(stored, list):
-            for pair in zip(actual, stored, strict=True):
-                assert_holds(*pair)
-        else:
-            assert actual == (pytest.approx(stored, rel=1e-9) if type(stored) is float else stored)
-
+def test_the_report_keeps_its_fields_and_its_bounds_only_tighten():
     actual = json.loads(make.report_of(opened("frame")).to_json())
-    assert_holds(actual, json.loads((STORED / "report.json").read_text()))
+    stored = json.loads((STORED / "report.json").read_text())
+    for new, old in zip(actual["layers"], stored["layers"], strict=True):
+        assert new["gershgorin"] == pytest.approx([old["lower"], old["upper"]], rel=1e-9)
+        assert new["lower"] >= old.pop("lower") - 1e-9
+        for figure in ("upper", "lipschitz", "condition"):
+            assert (bound := old.pop(figure)) is None or new[figure] <= bound + 1e-9
+    assert_holds(actual, stored)
 
 
 def test_a_thesis_run_gives_its_logits():

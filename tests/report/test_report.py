@@ -48,6 +48,9 @@ def test_figures_and_grids(model):
     assert [row.holds for row in rows] == ["upper", "both", "upper", "both"]
     assert [row.skips_pixels for row in rows] == [False, True, False, False]
     wanted = oracle.penalty(model[0].weight, oracle.Case((16, 3, 3, 3), 2), (1, 2))
+    assert [row.loses_dimensions for row in rows] == [False, True, False, True]
+    assert [row.stride for row in rows] == [(2, 2), (2, 2), (2, 2), ()]
+    assert rows[0].spectrum.upper <= rows[0].upper < 1.1 * rows[0].spectrum.upper
     assert rows[0].penalty == pytest.approx(wanted.item(), rel=1e-5)
     assert (rows[0].spectrum.lower, rows[0].spectrum.upper) == fk.frame_bounds(model[0], (12, 16))
     lower, upper = fk.certified_bounds(model[6])
@@ -78,7 +81,7 @@ def test_attention_and_a_layer_that_forward_does_not_use():
 
 def test_flags():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(5)))
-    fk.init_tight_frame_(model)
+    fk.init_tight_frame_(model, (0.25, 0.5))
     model[1].weight.data[:, :2] *= 1e-15
     model[2].weight.data[:, 0] = model[2].weight.data[:, 1]
     model[3].weight.data *= 1e-4
@@ -94,12 +97,49 @@ def test_flags():
     report.plot(io.BytesIO())
 
 
+def test_a_healthy_square_layer_is_not_flagged():
+    layer = nn.Conv2d(32, 32, 3, padding=1)
+    row = fk.frame_report(layer, torch.zeros(32, 32, 32)).layers[0]
+    assert row.spectrum.lost > 0 and not row.collapsed
+
+
+def test_the_verdict_opens_the_report():
+    model = nn.Sequential(
+        nn.Conv2d(2, 8, 3, padding=1, padding_mode="circular"),
+        nn.Conv2d(8, 16, 3, padding=1),
+        *(nn.Conv2d(16, 16, 1), nn.Conv2d(16, 16, 1), nn.Conv2d(16, 4, 1)),
+    )
+    fk.init_tight_frame_(model, {"2": (4, 4), "3": (9, 9), "*": (0.25, 0.5)})
+    model[0].weight.data += 0.006 * torch.randn(8, 2, 3, 3)
+    model[4].register_forward_hook(lambda module, args, y: 10 * y)
+    report = fk.frame_report(model, x := torch.zeros(1, 2, 8, 8))
+    assert report.lipschitz == float(fk.lipschitz_bound(model, x, tolerance=0.1)) > 13
+    counted, bordered, unknown, worst, losing, network, advice = report.verdict.splitlines()
+    assert counted == "Proved inside bounds (0.25, 0.5): 1 of 5 layers."
+    assert bordered.endswith("border: 1.") and unknown.endswith("of 4.") and losing.endswith(": 4.")
+    assert worst == "Farthest out: 3 [8.99, 9.01], 2 [3.99, 4.01]."
+    assert "at most 1" in network and "project_" in advice
+    assert str(report).startswith(report.verdict) and counted in report._repr_html_()
+    model.append(nn.GLU(1))
+    assert "glu in module '5' (GLU) has no rule" in fk.frame_report(model, x).verdict
+    assert "needs an example input" in fk.frame_report(model).verdict
+
+
+def test_a_layer_just_inside_is_proved_so_and_the_cheap_method_says_that_it_is_loose():
+    layer = nn.Conv2d(4, 24, 3, padding=1, padding_mode="circular")
+    least, most = fk.frame_bounds(layer, 200)
+    for method, inside in [("tight", True), ("gershgorin", False)]:
+        report = fk.frame_report(layer, bounds=(0.99 * least, 1.002 * most), method=method)
+        assert report.layers[0].inside == report.layers[0].tight == inside
+        assert ("loose" in report.verdict) != inside
+
+
 def test_printed_bounds_are_rounded_outward():
     layer = nn.Linear(2, 2)
     layer.weight.data = torch.tensor([0.9996, 1.2301]).sqrt().diag()
-    row = str(fk.frame_report(layer)).splitlines()[2].split()
-    assert row[:6] == ["(model)", "2x2", "in", "2", "0.999", "1.24"]
-    assert row[7:] == ["both", "1.11", "1.24"]
+    row = str(fk.frame_report(layer)).partition("\n\n")[2].splitlines()[2].split()
+    assert row[:7] == ["(model)", "2x2", "-", "in", "2", "0.999", "1.24"]
+    assert row[8:] == ["both", "1.11", "1.24"]
 
 
 def test_a_narrow_terminal_loses_and_breaks_no_figure(model):
@@ -107,7 +147,7 @@ def test_a_narrow_terminal_loses_and_breaks_no_figure(model):
     narrow = terminal(report, 60)
     assert max(map(len, narrow.splitlines())) <= 60
     assert set(narrow.split()) == set(str(report).split())
-    assert "*: the stride skips some pixels" in narrow
+    assert "*: some pixels meet no tap" in narrow
 
 
 def test_names_stay_plain_text():
@@ -137,7 +177,7 @@ def test_the_plot_draws_the_reports_figures(model):
     drawn = dict(zip(*axes.get_legend_handles_labels()[::-1], strict=True))
     spectra = [segment[:, 1].tolist() for segment in drawn["exact spectrum"].get_segments()]
     assert spectra == [[row.spectrum.lower, row.spectrum.upper] for row in report.layers]
-    tops = [bar.get_y() + bar.get_height() for bar in drawn["Gershgorin interval"]]
+    tops = [bar.get_y() + bar.get_height() for bar in drawn["proved interval"]]
     assert tops == pytest.approx([row.upper for row in report.layers])
     assert drawn["each layer's bounds"].get_data().values.tolist() == [0.5, 0.5, 0.5, 2]
     with pytest.raises(ValueError, match="example input"):

@@ -46,7 +46,8 @@ def test_selection_bounds_by_layer_and_generator():
     assert torch.equal(state, torch.get_rng_state())
     assert torch.equal(model[0].weight, twin[0].weight)
     assert fk.frame_bounds(model[0]) == pytest.approx((2, 2), rel=1e-5)
-    assert fk.frame_bounds(model[1]) == pytest.approx((0.375, 0.375), rel=1e-5)
+    gain = before[1].weight.square().sum().item() / 4
+    assert fk.frame_bounds(model[1]) == pytest.approx((gain, gain), rel=1e-5)
     assert torch.equal(model[2].weight, before[2].weight)
     assert torch.equal(model[0].bias, before[0].bias)
 
@@ -60,3 +61,31 @@ def test_a_computed_weight_is_refused_before_anything_is_written(wrap):
     with pytest.raises(ValueError, match="layer '1' has a computed"):
         fk.init_tight_frame_(model)
     assert torch.equal(model[0].weight, before)
+
+
+def test_frozen_layers_and_heads_tied_to_an_embedding_wait_to_be_named():
+    model = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 9))
+    model[1].requires_grad_(False)
+    model[3].weight = model[0].weight
+
+    def changed(**selection):
+        twin = copy.deepcopy(model)
+        fk.init_tight_frame_(twin, **selection)
+        return [i for i in (1, 2, 3) if not torch.equal(twin[i].weight, model[i].weight)]
+
+    assert changed() == changed(layers=nn.Linear) == [2]
+    assert changed(layers=["*", "3"]) == [2, 3] and changed(layers="1") == [1]
+    with pytest.raises(ValueError, match="frozen or tied"):
+        changed(exclude="2")
+
+
+def test_an_interrupt_leaves_the_old_weight(monkeypatch):
+    def interrupted(matrix):
+        raise KeyboardInterrupt
+
+    layer = nn.Linear(4, 8)
+    before = layer.weight.clone()
+    monkeypatch.setattr(torch.linalg, "qr", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        fk.init_tight_frame_(layer)
+    assert torch.equal(layer.weight, before)
