@@ -6,8 +6,9 @@ from frame_kernels.analysis.bounds import (
     frame_bounds,
     unbounded_grid_bounds,
 )
-from frame_kernels.analysis.dual import NotAFrameError, reconstruct
+from frame_kernels.analysis.dual import reconstruct
 from frame_kernels.analysis.network import LipschitzBound, certified_radius, lipschitz_bound
+from frame_kernels.analysis.pseudo_inverse import NotAFrameError
 from frame_kernels.backends.choice import available_backends
 from frame_kernels.model.maxmin import MaxMin
 from frame_kernels.regularizers import migration as _migration

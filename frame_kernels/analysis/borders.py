@@ -74,14 +74,15 @@ class Axis(NamedTuple):
         first, last = self.span - self.stride, self.windows * self.stride
         return self.copies == 1 and first < self.before and last - self.before >= self.pixels
 
-    def sources(self, positions: NDArray[np.int64]) -> NDArray[np.int64]:
-        """The pixel at each position of the padded input; `pixels` where there is none."""
+    def padded_pixels(self, length: int) -> NDArray[np.int64]:
+        """The pixel at each of the padded input's first positions; `pixels` where there is none."""
         pixels, amounts = np.arange(self.pixels), (self.before, self.after)
+        padded = np.full(max(length, self.pixels + sum(amounts)), self.pixels)
         if self.mode == "zeros":
-            padded = np.pad(pixels, amounts, constant_values=self.pixels)
+            padded[self.before : self.before + self.pixels] = pixels
         else:
-            padded = np.pad(pixels, amounts, _NUMPY_MODES[self.mode])
-        return np.append(padded, self.pixels)[np.minimum(positions, len(padded))]
+            padded[: self.pixels + sum(amounts)] = np.pad(pixels, amounts, _NUMPY_MODES[self.mode])
+        return padded[:length]
 
     def read(self) -> NDArray[np.bool_]:
         """Which pixels meet a tap."""
@@ -90,8 +91,10 @@ class Axis(NamedTuple):
         marks = np.zeros((self.span // self.stride + self.windows + 1) * self.stride, np.int32)
         marks[starts] += 1
         marks[starts + length] -= 1
-        positions = np.flatnonzero(marks.reshape(-1, self.stride).cumsum(0))
-        return np.bincount(self.sources(positions), minlength=self.pixels + 1)[:-1] > 0
+        pixels = self.padded_pixels(len(marks))[
+            marks.reshape(-1, self.stride).cumsum(0).ravel() > 0
+        ]
+        return np.bincount(pixels, minlength=self.pixels + 1)[:-1] > 0
 
 
 class Circle(NamedTuple):

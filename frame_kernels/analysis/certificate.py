@@ -85,7 +85,7 @@ def prove(
     z = lagged_gram(operator)
     flat = z.view(-1, *z.shape[-3:])
     diagonal = flat[len(flat) // 2].diagonal(dim1=1, dim2=2)
-    radius = torch.linalg.vector_norm(flat, 1, (0, 3)) - diagonal
+    radius = sum((part.abs().sum((0, 3)) for part in flat.chunk(16)), -diagonal)
     search = _Search(operator, effort, diagonal, radius, lower, goal)
     if search.is_exact():
         pass

@@ -21,8 +21,8 @@ class Inverse(NamedTuple):
 
 def conjugate_gradients(
     gram: Callable[[Tensor], Tensor], target: Tensor
-) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Each step's solution, and for each sample its squared residual and the step's length."""
+) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    """Each step's solution and residual, and by sample that one's square and the step's length."""
     solution, residual, direction = torch.zeros_like(target), target, target
     squares = _dot(residual, residual)
     for _ in range(ITERATIONS):
@@ -34,21 +34,24 @@ def conjugate_gradients(
             residual.addcmul(length, image, value=-1),
         )
         previous, squares = squares, _dot(residual, residual)
-        yield solution, squares, length
+        yield solution, residual, squares, length
         direction = residual.addcmul(torch.where(previous > 0, squares / previous, 0), direction)
 
 
 def iterative(gram: Callable[[Tensor], Tensor], extremes: Interval, precision: float) -> Inverse:
+    middle = sum(extremes) / 2
+    # Adding the last residual costs no product, and leaves at most this times its norm as error.
+    spread = max(middle / extremes.lower - 1, precision) if extremes.lower else 0
+
     def apply(target: Tensor) -> Tensor:
         # Squares of very small or large samples would leave the range of float32.
         sizes = target.abs().amax(list(range(1, target.ndim)), keepdim=True)
         sizes = sizes.masked_fill_(sizes == 0, 1)
-        steps = conjugate_gradients(lambda x: gram(x) / extremes.upper, target / sizes)
-        allowed = (precision * extremes.lower / extremes.upper) ** 2
-        for solution, squares, _ in steps:
-            if not (squares > allowed * _dot(solution, solution)).any():
+        steps = conjugate_gradients(lambda x: gram(x).div_(middle), target / sizes)
+        for solution, residual, squares, _ in steps:  # noqa: B007
+            if not (squares > (precision / spread) ** 2 * _dot(solution, solution)).any():
                 break
-        return solution * (sizes / extremes.upper)
+        return solution.add_(residual).mul_(sizes / middle)
 
     return Inverse(apply, extremes)
 
@@ -63,10 +66,10 @@ def probe(gram: Callable[[Tensor], Tensor], support: Tensor) -> Interval:
     known = known.to(support.device) * support
     target = gram(known)
     squares, lengths, recovered = [_dot(target, target).item()], [], False
-    for solution, residual, length in conjugate_gradients(gram, target):
+    for solution, _, square, length in conjugate_gradients(gram, target):
         if not length.item():
             break
-        squares.append(residual.item())
+        squares.append(square.item())
         lengths.append(length.item())
         recovered = bool((solution - known).norm() < _RECOVERED)
         if recovered or squares[-1] < 1e-28 * squares[0]:
@@ -86,7 +89,7 @@ class Periodic:
     def __init__(self, operator: Operator, windows: Windows) -> None:
         self.operator, self.windows = operator, windows
         self.grid = [axis.windows for axis in windows.axes]
-        self.sources = windows.sources[(slice(None), *map(slice, self.grid))]
+        self.sources = windows.sources[tuple(map(slice, self.grid))]
 
     def extremes(self) -> Interval:
         return self.operator.extremes(self.grid)

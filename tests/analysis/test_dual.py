@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
-from frame_kernels.analysis import spectrum
+from frame_kernels.analysis import pseudo_inverse, spectrum
 from tests import oracle
 from tests.jacobians import jacobian, random_layer, wrapping_size
 
@@ -162,3 +162,25 @@ def test_a_layer_that_loses_a_direction_is_refused():
 def test_bad_arguments(layer, shape, message):
     with pytest.raises(ValueError, match=message):
         fk.reconstruct(layer, torch.randn(shape))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(2, 40, 7, 2, 12, dilation=1, groups=2),
+        nn.Conv2d(2, 9, (3, 2), padding=(4, 1), dilation=(2, 1)),
+        nn.Conv2d(12, 6, 3, 2, groups=2),
+        nn.ConvTranspose1d(3, 9, 5, 2, dilation=3),
+    ],
+    ids=str,
+)
+def test_the_gram_as_one_convolution(layer, monkeypatch):
+    monkeypatch.delattr(pseudo_inverse, "prove")  # every other way needs it
+    fk.init_tight_frame_(layer)
+    layer.weight.data += 0.03 * layer.weight.std() * torch.randn_like(layer.weight)
+    size = [9] * len(layer.kernel_size)
+    x = torch.randn(2, layer.in_channels, *size)
+    recovered = fk.reconstruct(layer, layer(x), size)
+    matrix = jacobian(layer.double(), size)
+    wanted = x.double().flatten(1) @ torch.linalg.pinv(matrix) @ matrix
+    assert oracle.error(recovered.flatten(1), wanted) < 1e-5
