@@ -1,6 +1,7 @@
 """Runs the command that the arguments name."""
 
 import os
+import sys
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from bench.thesis.simba import simba
 from bench.thesis.train import processes, train
 
 _TRAINING = ("train", "tune", "sweep")
+_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
 
 
 def chosen_device(name: str | None) -> torch.device:
@@ -105,3 +107,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         _dispatch(build_parser().parse_args(argv))
     except (ValueError, OSError) as error:
         raise SystemExit(f"error: {error}") from error
+    except KeyboardInterrupt:
+        print("interrupted; the same command resumes", file=sys.stderr)
+        raise SystemExit(_INTERRUPTED) from None

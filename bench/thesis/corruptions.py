@@ -1,9 +1,9 @@
 """Corrupted test sets in CIFAR-10-C's format: `<corruption>.npy` files and one `labels.npy`."""
 
-import tempfile
 from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from tqdm import tqdm
@@ -29,26 +29,26 @@ def read_corrupted(folder: Path) -> Iterator[tuple[str, Images]]:
     paths = sorted(path for path in folder.glob("*.npy") if path.stem != "labels")
     if not paths:
         raise ValueError(f"{folder} has no <corruption>.npy files.")
-    labels = np.load(folder / "labels.npy")
+    labels = _array(folder / "labels.npy")
     for path in paths:
-        yield path.stem, images_of(np.load(path), labels, path)
+        yield path.stem, images_of(_array(path), labels, path)
+
+
+def _array(path: Path) -> Any:
+    with store.reading(path, "download or make it again"):
+        return np.load(path)
 
 
 def make_corrupted(data: Data, folder: Path, per_severity: int) -> None:
     """Each severity gets other test images, which costs nothing and covers more of them."""
     import imagecorruptions  # only this command needs it, and it takes seconds to import
 
-    if folder.exists():
-        raise ValueError(f"{folder} exists already; choose another folder.")
     count = _SEVERITIES * per_severity
     if count > data.test.size:
         raise ValueError(f"{_SEVERITIES} severities need {count} test images of {data.test.size}.")
     clean = data.test.shuffled().take(slice(count))
     np.random.seed(0)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        partial = Path(scratch, "set")
-        partial.mkdir()
+    with store.new_folder(folder) as partial:
         for name in tqdm(imagecorruptions.get_corruption_names("all"), desc="corruptions"):
             images = []
             for index, image in enumerate(clean.pixels.numpy()):
@@ -60,4 +60,3 @@ def make_corrupted(data: Data, folder: Path, per_severity: int) -> None:
         np.save(partial / "labels.npy", clean.labels.numpy())
         origin = {"name": f"{_LIBRARY} {version(_LIBRARY)}", "classes": data.classes}
         store.write_json(partial / "origin.json", origin)
-        partial.rename(folder)

@@ -24,9 +24,11 @@ def read_records(source: Path) -> list[Record]:
 def report(source: Path, out: Path) -> str:
     """Fills the new folder `out`, and returns the page."""
     records = read_records(source)
-    if out.exists():
-        raise ValueError(f"{out} exists already; choose another folder.")
-    out.mkdir(parents=True)
+    with store.new_folder(out) as partial:
+        return _write(records, partial)
+
+
+def _write(records: list[Record], out: Path) -> str:
     store.write_results(out / "results.json", records)
     parts = ["Percent; mean ± standard deviation over seeds."]
     for number, (setup, runs) in enumerate(grouped(records, setup_of).items(), 1):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,30 @@ def _replacing(path: Path) -> Iterator[BinaryIO]:
     partial.replace(path)
 
 
+@contextmanager
+def new_folder(folder: Path) -> Iterator[Path]:
+    """A place to fill, which becomes `folder` once it is whole."""
+    if folder.exists():
+        raise ValueError(f"{folder} exists already; choose another folder.")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".partial-") as scratch:
+        partial = Path(scratch, "new")
+        partial.mkdir()
+        yield partial
+        partial.rename(folder)
+
+
+@contextmanager
+def reading(path: Path, way_out: str) -> Iterator[None]:
+    """Names a damaged file, which can raise nearly anything in an unpickler."""
+    try:
+        yield
+    except (FileNotFoundError, PermissionError):
+        raise
+    except Exception as error:
+        raise ValueError(f"{path} is empty, cut short or damaged; {way_out}.") from error
+
+
 def write_json(path: Path, record: Record) -> None:
     with _replacing(path) as file:
         file.write(json.dumps(record, indent=1, allow_nan=False).encode())
@@ -37,7 +62,7 @@ def write_results(path: Path, records: Iterable[Record]) -> None:
 def read_json(path: Path) -> Record:
     try:
         record: Record = json.loads(path.read_text())
-    except json.JSONDecodeError as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise ValueError(f"{path} is not JSON: {error}.") from error
     if not isinstance(record, dict):
         raise ValueError(f"{path} does not hold a JSON object.")
@@ -49,8 +74,9 @@ def save(path: Path, state: Record) -> None:
         torch.save(state, file)
 
 
-def load(path: Path) -> Record:
-    state: Record = torch.load(path, map_location="cpu", weights_only=True)
+def load(path: Path, way_out: str = "restore it, or delete the run and train again") -> Record:
+    with reading(path, way_out):
+        state: Record = torch.load(path, map_location="cpu", weights_only=True)
     return state
 
 

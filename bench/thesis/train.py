@@ -109,7 +109,7 @@ def train(settings: Settings, data: Data, runs: Path, device: torch.device, keep
 def _finish(trainer: Trainer, data: Data, run: Path, device: torch.device, keep: int) -> None:
     epochs, checkpoint = trainer.settings.epochs, run / "checkpoint.pt"
     if checkpoint.exists():
-        trainer.load_state_dict(store.load(checkpoint))
+        trainer.load_state_dict(store.load(checkpoint, "delete it to train from the start"))
     images, done = data.train.to(device), len(trainer.losses)
     with tqdm(desc=run.name, total=epochs, initial=done, disable=trainer.rank > 0) as progress:
         while done < epochs and not trainer.diverged:

@@ -276,6 +276,41 @@ def test_a_sweep_becomes_a_heat_map(data, tmp_path):
         run("report", runs, "--out", out)
 
 
+def test_an_interrupted_report_runs_again(trained, tmp_path, monkeypatch):
+    def interrupt(runs):
+        assert not (tmp_path / "report").exists()  # what a kill would leave
+        raise KeyboardInterrupt
+
+    arguments = ("report", trained[0].parent, "--out", tmp_path / "report")
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match="130"):
+        patch.setattr("bench.thesis.report.plots", interrupt)
+        run(*arguments)
+    assert not list(tmp_path.iterdir())
+    run(*arguments)
+    assert (tmp_path / "report" / "tables.md").exists()
+
+
+@pytest.mark.parametrize("content", [b"", b"PK\3\4\xff"])
+def test_a_damaged_file_is_named(data, tmp_path, content):
+    arguments = training(data, tmp_path / "runs", "--epochs 1")
+    main(arguments)
+    folder = only_run(tmp_path / "runs").folder
+    for path in (tmp_path / "labels.npy", tmp_path / "fog.npy"):
+        path.write_bytes(content)
+    with pytest.raises(SystemExit, match=r"labels\.npy is empty"):
+        run("shift", folder, "--data", data, "--corrupted", tmp_path)
+    store.weights_path(folder, 1).write_bytes(content)
+    with pytest.raises(SystemExit, match=r"epoch0001\.pt is empty"):
+        run("certify", folder)
+    (folder / "train.json").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"train\.json is not JSON"):
+        run("certify", folder)
+    (folder / "train.json").unlink()
+    (folder / "checkpoint.pt").write_bytes(content)
+    with pytest.raises(SystemExit, match=r"checkpoint\.pt is empty.*delete it"):
+        main(arguments)
+
+
 @pytest.mark.parametrize(("target", "epoch"), [(90, 24), (84, 20), (77, 15), (55, 10), (1, 5)])
 def test_matching_takes_the_nearest_checkpoint(trained, monkeypatch, target, epoch):
     curve = {5: 20, 10: 50, 15: 75, 20: 85, 24: 90}
