@@ -1,106 +1,114 @@
-"""Reads a state dict from a file, without running code from it, and fits it to a model."""
+"""Finds the state dicts in a checkpoint, without running code from it."""
 
-import argparse
+import errno
+import json
 import pickle
-import re
+import tempfile
+import warnings
+from collections import deque
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-import safetensors.torch
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from frame_kernels.core.modules import PARALLEL_WRAPPED, WRAPPED
-from frame_kernels.core.validation import few
+from frame_kernels.cli.errors import LoadError, explained, require
+from frame_kernels.cli.stand_ins import copy_tensors
 
-_NESTS = ("state_dict", "model", "model_state_dict", "model_state", "net", "module")
+State = dict[str, Tensor]
 
-
-class LoadError(ValueError):
-    """A model or a checkpoint cannot be loaded; the message says why."""
-
-
-def read_state(path: Path) -> dict[str, Tensor]:
-    """The tensors of a safetensors or ``torch.save`` file, wherever it nests them."""
-    state = _read(path)
-    while isinstance(state, Mapping) and (
-        nests := [key for key in _NESTS if isinstance(state.get(key), Mapping)]
-    ):
-        state = state[nests[0]]
-    if not isinstance(state, Mapping):
-        raise LoadError(f"{path} holds a {type(state).__name__}; save model.state_dict() instead.")
-    tensors = {str(key): value for key, value in state.items() if isinstance(value, Tensor)}
-    if not tensors:
-        raise LoadError(
-            f"{path} has no state dict at its top or under any of {', '.join(_NESTS)}; its keys "
-            f"are {few(list(state), 3)}. Save model.state_dict() under one of those."
-        )
-    return tensors
+_INDEX = ".index.json"
+_IN_A_FOLDER = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+]
 
 
-def renamed(state: Mapping[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
-    """`state` under the model's own names, less the prefixes of whatever wrapped the model."""
-    own = {_unwrapped(name): name for name in model.state_dict()}
-    saved = {_unwrapped(name): tensor for name, tensor in state.items()}
-    first = next(iter(own))
-    prefixes = [name.removesuffix(first) for name in saved if f".{name}".endswith(f".{first}")]
-    prefixes = [p for p in prefixes if sum(p + name in saved for name in own) > len(own) / 2]
-    if len(prefixes) > 1 and "" not in prefixes:
-        raise LoadError(
-            f"the checkpoint holds several models, under {few(prefixes, 3)}; save one alone."
-        )
-    prefix = min(prefixes, key=len, default="")
-    inner = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}
-    return {own.get(name, name): tensor for name, tensor in inner.items()}
+def read_states(path: Path) -> dict[str, State]:
+    """Every dict of tensors, by the dotted keys that lead to it."""
+    if not path.exists():
+        raise LoadError(f"No such file or folder: {path}; check the path after --checkpoint.")
+    if path.is_dir():
+        path = _weights_in(path)
+    states = _states_in(_read_shards(path) if path.name.endswith(_INDEX) else _read(path), Tensor)
+    if not states:
+        raise LoadError(f"{path} holds no dict of tensors; save model.state_dict() in it.")
+    return states
 
 
-def misfit(state: Mapping[str, Tensor], model: nn.Module) -> str:
-    """What keeps `state` from loading into `model`; empty if nothing does."""
-    own = model.state_dict()
-    missing = [name for name in own if name not in state and "num_batches_tracked" not in name]
-    extra = [name for name in state if name not in own]
-    problems = [f"it lacks {few(missing, 3)}"] if missing else []
-    problems += [f"the model has no {few(extra, 3)}"] if extra else []
-    problems += [
-        f"{name!r} has shape {tuple(state[name].shape)}, not {tuple(own[name].shape)}"
-        for name in reshaped(state, model)[:1]
-    ]
-    return "; ".join(problems)
+def dotted(*keys: object) -> str:
+    return ".".join(filter(None, map(str, keys)))
 
 
-def reshaped(state: Mapping[str, Tensor], model: nn.Module) -> list[str]:
-    """The names, in the model's order, whose tensors have another shape in `state`."""
-    own = model.state_dict()
-    return [name for name in own if name in state and state[name].shape != own[name].shape]
+def _states_in(content: Any, tensor: type) -> dict[str, dict[str, Any]]:
+    states: dict[str, dict[str, Any]] = {}
+    waiting, seen = deque([("", content)]), set()
+    while waiting:
+        place, value = waiting.popleft()
+        if not isinstance(value, (Mapping, list, tuple)) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        for key, entry in value.items() if isinstance(value, Mapping) else enumerate(value):
+            if not isinstance(entry, tensor):
+                waiting.append((dotted(place, key if isinstance(key, (str, int)) else "?"), entry))
+            elif isinstance(key, str):
+                states.setdefault(place, {})[key] = entry
+    return states
+
+
+def _weights_in(folder: Path) -> Path:
+    for name in _IN_A_FOLDER:
+        if (folder / name).is_file():
+            return folder / name
+    raise LoadError(f"{folder} is a folder with none of {', '.join(_IN_A_FOLDER)}; name a file.")
+
+
+def _read_shards(index: Path) -> State:
+    with explained(f"{index} is not an index of shards", "Save or download it again."):
+        names = json.loads(index.read_bytes())["weight_map"].values()
+        shards = sorted({index.parent / name for name in names})
+    return {name: tensor for shard in shards for name, tensor in _read(shard).items()}
 
 
 def _read(path: Path) -> Any:
     with path.open("rb") as file:
-        is_safetensors = file.read(9)[8:] == b"{"
-        file.seek(0)
+        is_safetensors = file.read(9)[8:] == b"{"  # torch.load knows them only by their suffix
+        if is_safetensors:
+            require("safetensors")
         try:
-            if is_safetensors:
-                return safetensors.torch.load_file(path)
-            # timm's training script saves its arguments, which are plain data.
-            with torch.serialization.safe_globals([argparse.Namespace]):
-                return torch.load(file, map_location="cpu", weights_only=True)
+            return _read_safetensors(path) if is_safetensors else _read_pickled(file)
         except Exception as error:  # a damaged file can raise nearly anything in an unpickler
-            refused = re.search(r"GLOBAL (\S+)", str(error))
-            if refused and isinstance(error, pickle.UnpicklingError):
-                raise LoadError(
-                    f"{path} holds the Python object {refused[1]!r}, and loading that could run "
-                    "code. Save model.state_dict() alone, or as safetensors."
-                ) from error
-            if "TorchScript" in str(error):
-                raise LoadError(
-                    f"{path} is a TorchScript archive, which holds code; save its state_dict()."
-                ) from error
-            raise LoadError(
-                f"{path} is cut short, damaged, or neither a safetensors file nor one from "
-                "torch.save with the default pickle protocol; save or download it again."
-            ) from error
+            raise LoadError(f"{path} {_fault(error)}") from error
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in (*WRAPPED, PARALLEL_WRAPPED))
+def _read_safetensors(path: Path) -> State:
+    from safetensors.torch import load_file
+
+    return load_file(path)
+
+
+def _read_pickled(file: IO[bytes]) -> Any:
+    try:
+        return _restricted(file)
+    except pickle.UnpicklingError:  # an unknown class or protocol
+        file.seek(0)
+    with tempfile.TemporaryFile() as copy:
+        copy_tensors(file, copy, _states_in)
+        return _restricted(copy)[0]
+
+
+def _restricted(file: IO[bytes]) -> Any:
+    file.seek(0)
+    with warnings.catch_warnings(action="ignore"):  # of protocols and TorchScript
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _fault(error: Exception) -> str:
+    if "TorchScript" in str(error):
+        return "is a TorchScript archive, which holds code; save its state_dict()."
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:
+        return f"needs a copy in {tempfile.gettempdir()}, which is full; set TMPDIR."
+    return (
+        "is cut short, damaged, or neither a safetensors file nor one from torch.save; "
+        "save or download it again."
+    )

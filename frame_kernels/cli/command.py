@@ -1,54 +1,102 @@
 """The ``frame-kernels`` command."""
 
 import argparse
+import ast
+import contextlib
 import dataclasses
-import importlib.util
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
-from rich.console import Console
-from torch import Tensor, nn
+from torch import nn
 
+from frame_kernels.cli import examples, models, output
+from frame_kernels.cli.errors import explained
+from frame_kernels.cli.source import Source
+from frame_kernels.cli.user_models import UserModel
 from frame_kernels.core import timing
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
 from frame_kernels.core.validation import checked_bounds
 from frame_kernels.regularizers.frame import FrameRegularizer
-from frame_kernels.report.build import frame_report
+from frame_kernels.report.build import FrameReport, frame_report
 
-_REPORT_EXTRA = ("timm", "torchvision", "safetensors", "matplotlib")
 _TIMED_CALLS = 3
+_INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
+_WORDS = {"true": True, "false": False, "none": None, "null": None}
+_NO_EXAMPLE = (
+    "exact spectra need an example input, and none is known for {}; give its whole shape, as in "
+    "--input-shape 1 3 32 32, or a function that returns one, as --example module:function."
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     options = _parser().parse_args(arguments)
-    if missing := [name for name in _REPORT_EXTRA if not importlib.util.find_spec(name)]:
-        sys.exit(
-            f"frame-kernels: error: the report needs {', '.join(missing)}; "
-            "install the package with its extra, as frame-kernels[report]."
-        )
     try:
-        _report(options)
-    except (ValueError, OSError, RuntimeError) as error:
+        _run(options)
+    except BrokenPipeError:  # as under `| head`; Python would flush again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(1)
+    except (ValueError, TypeError, OSError, RuntimeError) as error:
         sys.exit(f"frame-kernels: error: {error}")
+    except MemoryError:
+        sys.exit("frame-kernels: error: out of memory; use fewer --layers or a smaller input.")
+    except KeyboardInterrupt:
+        print("frame-kernels: interrupted", file=sys.stderr)
+        sys.exit(_INTERRUPTED)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="frame-kernels")
     summary = "show how near each layer of a model is to a frame"
     commands = parser.add_subparsers(required=True, dest="command")
-    add = commands.add_parser("report", help=summary, description=summary).add_argument
-    add("model", help="a timm or torchvision name: resnet50.a1_in1k, torchvision/vgg16")
-    add("--checkpoint", type=Path, metavar="FILE", help="weights in place of the pretrained ones")
-    add("--exact", action="store_true", help="add each layer's exact spectrum")
+    report = commands.add_parser("report", help=summary, description=summary)
+    add = report.add_argument
     add(
+        "model",
+        help="a name of timm or torchvision (resnet50.a1_in1k, torchvision/vgg16), a Hugging Face "
+        "name or folder (openai/whisper-tiny), or package.module:function",
+    )
+    add(
+        "--args",
+        type=_keyword,
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="KEY=VALUE",
+        help="for the model's builder: in_chans=1 output_stride=8",
+    )
+    add("--checkpoint", type=Path, metavar="FILE", help="weights in place of the pretrained ones")
+    add("--key", help="which of several sets of weights in the checkpoint: state_dict_ema")
+    add(
+        "--ignore",
+        nargs="+",
+        default=(),
+        metavar="PATTERN",
+        help="tensors of the checkpoint that the model has no place for",
+    )
+    add("--exact", action="store_true", help="add each layer's exact spectrum")
+    add_input = report.add_mutually_exclusive_group().add_argument
+    add_input(
         "--input-size",
         type=int,
         nargs="+",
         metavar="N",
-        help="the image size for the spectra, if not the model's own; implies --exact",
+        help="the image size or length, if not the model's own; implies --exact",
+    )
+    add_input(
+        "--input-shape",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the input's whole shape, with batch and channels; implies --exact",
+    )
+    add_input(
+        "--example",
+        metavar="MODULE:FUNCTION",
+        help="returns a tensor, or a tuple or dict of arguments; implies --exact",
     )
     add(
         "--plot",
@@ -74,75 +122,103 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _report(options: argparse.Namespace) -> None:
-    from frame_kernels.cli import zoo
+def _keyword(text: str) -> tuple[str, Any]:
+    """The value is a Python literal, or else a string."""
+    key, equals, value = text.partition("=")
+    if not (equals and key.isidentifier()):
+        raise argparse.ArgumentTypeError(f"{text!r} is not KEY=VALUE; put the model before --args")
+    try:
+        return key, ast.literal_eval(value)
+    except (ValueError, SyntaxError) as error:
+        if value.startswith(("[", "(", "{")):
+            raise argparse.ArgumentTypeError(
+                f"{value!r} is not a Python literal; write it as in \"sizes=[1, True, 'a']\""
+            ) from error
+        return key, _WORDS.get(value, value)
 
-    bounds = checked_bounds(options.bounds, "--bounds")
+
+def _run(options: argparse.Namespace) -> None:
+    _check(options)
+    with contextlib.redirect_stdout(sys.stderr):  # what builders print must not enter the JSON
+        report, origin = _report(options)
+    try:
+        if options.plot:
+            output.write_plot(report, options.plot)
+    finally:  # neither is lost when the other cannot be written
+        output.show(report, origin, options.json)
+
+
+def _check(options: argparse.Namespace) -> None:
+    """All that can be checked without the model."""
+    checked_bounds(options.bounds, "--bounds")
+    if options.plot:
+        output.check_plot_path(options.plot)
+    if options.input_size:
+        examples.check_shape(options.input_size, "--input-size")
+    if options.input_shape:
+        examples.check_shape(options.input_shape, "--input-shape")
+    if not options.checkpoint and (options.key or options.ignore):
+        raise ValueError("--key and --ignore choose within a file; pass it as --checkpoint.")
+
+
+def _report(options: argparse.Namespace) -> tuple[FrameReport, output.Origin]:
     device = _checked_device(options.device)
-    if options.plot:
-        _check_plot_path(options.plot)
-    name = zoo.resolve(options.model)
-    model = zoo.load_model(name, options.checkpoint).to(device)
-    example = None
-    if options.exact or options.plot or options.input_size:
-        example = _example(model, zoo.input_shape(name, model), options.input_size, device)
+    source = models.resolve(options.model)
+    given = options.input_shape or options.example
+    exact = bool(options.exact or options.plot or options.input_size or given)
+    if exact and not given and isinstance(source, UserModel):
+        raise ValueError(_NO_EXAMPLE.format(source))
+    own_example = examples.from_function(options.example) if options.example else None
+    loaded = _load(source, options)
+    model = loaded.model
+    model.eval()
     settings: dict[str, Any] = {k: getattr(options, k) for k in ("layers", "exclude", "backend")}
-    report = frame_report(model, example, bounds=bounds, **settings)
-    seconds = _seconds(FrameRegularizer(model, bounds, **settings), model, device)
-    report = dataclasses.replace(report, seconds=seconds)
-    if options.json:
-        print(report.to_json())
-    elif sys.stdout.isatty():
-        Console().print(report)
-    else:
-        print(report)
-    if options.plot:
-        report.plot(options.plot)
-        print(f"Wrote {options.plot}", file=sys.stderr)
+    settings["bounds"] = tuple(options.bounds)
+
+    # The example is None only where none is known. It has been run only if `exact`.
+    example = own_example
+    if example is None:
+        usual = source.usual_input(model, loaded.arguments)
+        example = examples.zeros(usual, options.input_size, options.input_shape, model)
+    model, example = model.to(device), examples.moved(example, device)
+    if exact and example is None:
+        raise ValueError(_NO_EXAMPLE.format(source))
+    if exact:
+        examples.check_runs(model, example)
+
+    report = frame_report(model, example if exact else None, **settings)
+    seconds = _seconds(FrameRegularizer(model, **settings), model, device)
+    origin = output.Origin(
+        str(source),
+        source.call(loaded.arguments),
+        options.checkpoint and str(options.checkpoint),
+        loaded.key,
+        loaded.other_keys,
+        loaded.ignored,
+    )
+    return dataclasses.replace(report, seconds=seconds), origin
+
+
+def _load(source: Source, options: argparse.Namespace) -> models.Loaded:
+    arguments = dict(options.args)
+    if options.checkpoint is None:
+        return models.pretrained(source, arguments)
+    return models.restored(source, arguments, options.checkpoint, options.key, options.ignore)
 
 
 def _checked_device(text: str | None) -> torch.device:
-    device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
-    if (device.index or 0) >= torch.get_device_module(device).device_count():
+    with explained(f"--device {text} cannot be used", "Use cpu, cuda or cuda:1."):
+        device = torch.device(text or ("cuda" if torch.cuda.is_available() else "cpu"))
+        count = torch.get_device_module(device).device_count()
+    if (device.index or 0) >= count:
         raise ValueError(f"this machine has no device {device}; use --device cpu.")
     return device
 
 
-def _check_plot_path(path: Path) -> None:
-    """Before the long work, not after it."""
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"--plot {path} has no image suffix; use .png, .svg or .pdf.")
-    if not path.parent.is_dir():
-        raise ValueError(f"--plot {path} is in a folder that does not exist; create it first.")
-
-
-def _example(
-    model: nn.Module, usual: tuple[int, ...], size: list[int] | None, device: torch.device
-) -> Tensor:
-    channels, *usual_size = usual
-    size = size or usual_size
-    if len(size) not in (1, len(usual_size)) or min(size) < 1:
-        raise ValueError(
-            f"--input-size takes 1 or {len(usual_size)} positive integers, without batch and "
-            f"channels; this model's own is {' '.join(map(str, usual_size))}."
-        )
-    example = torch.zeros(1, channels, *size * (len(usual_size) // len(size)), device=device)
-    try:
-        with torch.no_grad():
-            model(example)
-    except (AssertionError, RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"the model cannot run on an input of shape {tuple(example.shape)}: {error}\n"
-            "Give another --input-size, or leave out the exact spectra."
-        ) from error
-    return example
-
-
 def _seconds(regularizer: FrameRegularizer, model: nn.Module, device: torch.device) -> float:
     """The fastest of a few calls of the penalty with its gradient; the first one plans."""
-    model.requires_grad_()
+    for parameter in model.parameters():
+        parameter.requires_grad_(parameter.is_floating_point())
 
     def call() -> None:
         model.zero_grad()
