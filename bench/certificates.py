@@ -148,16 +148,14 @@ def networks() -> Iterator[Row]:
             model.state_dict().values(), pretrained(source).state_dict().values(), strict=True
         ):
             own.copy_(trained.view_as(own))
-        bounds: list[float] = []
-        seconds = timing.seconds(
-            lambda m=model, b=bounds: b.append(fk.lipschitz_bound(m, IMAGE).value)
-        )  # type: ignore[misc]
+        seconds = timing.seconds(partial(fk.lipschitz_bound, model, IMAGE))
+        bound = fk.lipschitz_bound(model, IMAGE).value
         with mock.patch.object(LinearMap, "norm", power_iteration), torch.no_grad():
             exact = fk.lipschitz_bound(model, IMAGE).value
-        excess = (bounds[0] / exact) ** (1 / len(find_layers(model))) - 1
+        excess = (bound / exact) ** (1 / len(find_layers(model))) - 1
         yield {
             "Network": name,
-            "Bound": f"{bounds[0]:.3g}",
+            "Bound": f"{bound:.3g}",
             "Over exact norms, for each layer": f"{excess:.1%}",
             "Seconds": f"{seconds:.1f}",
         }

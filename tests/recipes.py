@@ -8,7 +8,8 @@ RELEASES = sorted(ROOT.glob("tests/stored/*/programs"))
 
 
 def pages(name):
-    return [(folder / name).read_text("utf-8") for folder in (ROOT / "docs", *RELEASES)]
+    paths = [ROOT / "docs" / name, *(path for folder in RELEASES for path in folder.glob(name))]
+    return [path.read_text("utf-8") for path in paths]
 
 
 def snippets(page):

@@ -98,9 +98,9 @@ class Axis(NamedTuple):
 
 
 class Circle(NamedTuple):
-    """The frequencies ``2 pi (k + shifted / 2) / count``."""
+    """The frequencies ``2 pi (k + shifted / 2) / size``."""
 
-    count: int
+    size: int
     shifted: bool
 
 

@@ -92,10 +92,8 @@ def prove(
     elif z.ndim == 3:
         search.solve(z)
     else:
-        taps = operator.bank.taps
-        search.refine(
-            z, [c for c, n in zip(circles or [None] * len(taps), taps, strict=True) if n > 1]
-        )
+        taps = enumerate(operator.bank.taps)
+        search.refine(z, [circles[axis] if circles else None for axis, n in taps if n > 1])
     return search.proof()
 
 
@@ -169,7 +167,7 @@ class _Search:
             gaps[1] = min(gaps[1], max(goal.upper - most, _NEAREST_GOAL * most))
             if 0 < goal.lower <= least:
                 gaps[0] = min(gaps[0], max(least - goal.lower, _NEAREST_GOAL * most))
-        return np.maximum(gaps - 2 * self.rounding, 4 * self.rounding)
+        return np.asarray(np.maximum(gaps - 2 * self.rounding, 4 * self.rounding))
 
     def _excess(self, gaps: np.ndarray) -> float:
         return max(0.0, float(((self.proved - self.reached) / gaps).max()))
@@ -178,7 +176,7 @@ class _Search:
         axes = []
         for circle, lags in zip(circles, z.shape, strict=False):
             axis = Sampling.controls(lags // 2 + 1, fineness)
-            fewer = circle is not None and circle.count <= axis.circle.count
+            fewer = circle is not None and circle.size <= axis.circle.size
             axes.append(Sampling.exact(lags // 2 + 1, circle) if circle and fewer else axis)
         return [axes[0].halved(), *axes[1:]]
 
@@ -200,7 +198,7 @@ class _Search:
     def _start_at_the_traces_extremes(self, z: Tensor, circles: Sequence[Circle | None]) -> None:
         axes = []
         for circle, lags in zip(circles, z.shape, strict=False):
-            few = circle if circle and circle.count <= 4 * lags else Circle(2 * lags + 2, False)
+            few = circle if circle and circle.size <= 4 * lags else Circle(2 * lags + 2, False)
             axes.append(Sampling.exact(lags // 2 + 1, few))
         axes[0] = axes[0].halved()
         chunks = sweep(z.diagonal(dim1=-2, dim2=-1).sum(-1), axes)

@@ -31,7 +31,7 @@ class Sampling(NamedTuple):
 
     @classmethod
     def exact(cls, taps: int, circle: Circle) -> "Sampling":
-        return cls(circle, _ones(2 * taps - 1), circle.count)
+        return cls(circle, _ones(2 * taps - 1), circle.size)
 
     @classmethod
     def controls(cls, taps: int, fineness: float) -> "Sampling":
@@ -47,15 +47,15 @@ class Sampling(NamedTuple):
         return cls(Circle(count, True), 1 / coefficients, count)
 
     def halved(self) -> "Sampling":
-        return self._replace(kept=(self.circle.count - self.circle.shifted) // 2 + 1)
+        return self._replace(kept=(self.circle.size - self.circle.shifted) // 2 + 1)
 
     def frequency(self, index: Tensor | int) -> Tensor:
         turns = torch.as_tensor(index, dtype=torch.float64, device="cpu") + self.circle.shifted / 2
-        return turns * (2 * math.pi / self.circle.count)
+        return turns * (2 * math.pi / self.circle.size)
 
     def apply(self, z: Tensor, start: int, stop: int) -> Tensor:
         """From ``[before, lag, after]`` to ``[before, sample, after]``."""
-        lags, count = len(self.gains), self.circle.count
+        lags, count = len(self.gains), self.circle.size
         if lags < _FFT_LAGS:
             waves = _waves(self.frequency(torch.arange(start, stop, device="cpu")), lags)
             return _product(waves * self.gains, z)

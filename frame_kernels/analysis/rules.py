@@ -6,7 +6,8 @@ and the others are their values.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +22,14 @@ class NoRule(Exception):
     """Says what the operation is or does, so that it has no constant."""
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True)
+class Operation:
     name: str
     arguments: dict[str, Any]
     shape: tuple[int, ...]  # of its first result
     run: Callable[[Tensor], Tensor]  # on the CPU, with this in place of its first argument
 
-    def __getitem__(self, name: str) -> Any:  # type: ignore[override]
+    def __getitem__(self, name: str) -> Any:
         return self.arguments[name]
 
     def flows(self) -> list[Flow]:
@@ -39,7 +41,7 @@ class Operation(NamedTuple):
         flow, *others = self.flows()
         if others:
             raise NoRule("is a product of two branches, which has no finite constant")
-        if flow is not self[name]:
+        if id(flow) != id(self[name]):
             raise NoRule(f"has no rule where another argument than its {name} varies")
         return flow
 
@@ -138,7 +140,7 @@ def _product(operation: Operation) -> Flow:
 def _normalisation(operation: Operation) -> Flow:
     flow, given = operation.only(), operation.arguments
     gain = _tensor(1 if given["weight"] is None else given["weight"])
-    epsilon = given.get("eps", given.get("epsilon"))
+    epsilon = given["eps" if "eps" in given else "epsilon"]
     if given.get("running_var") is None or given.get("training") or given.get("use_input_stats"):
         if not epsilon > 0:
             raise NoRule("divides by a deviation that can be 0")

@@ -79,7 +79,7 @@ class _Tracer(fx.Interpreter):
                 return None
             raise NoRule("gives integers or truth values, which jump")
         if target is operator.getitem:
-            return self._part(node, *args, tuple(first.shape))
+            return self._part(node, args[0], args[1], tuple(first.shape))
 
         def run(x: Tensor) -> Any:
             rest = map_aggregate(args[1:], lambda a: a.cpu() if isinstance(a, Tensor) else a)

@@ -33,10 +33,10 @@ class Windows:
         """``[filter, channel * phase, *taps]``, which both products take."""
         return self.bank._replace(rows_are_channels=False).gather(weight).flatten(0, 1)
 
-    def forward(self, filters: Tensor, pixels: Tensor) -> Tensor:
+    def forward(self, filters: Tensor, pixels: Tensor, /) -> Tensor:
         return self._convolve(self.gather(pixels, self.sources), filters, [0] * len(self.axes))
 
-    def adjoint(self, filters: Tensor, windows: Tensor) -> Tensor:
+    def adjoint(self, filters: Tensor, windows: Tensor, /) -> Tensor:
         grouped = filters.unflatten(0, (self.bank.groups, -1)).transpose(1, 2).flatten(0, 1)
         phases = self._convolve(windows, grouped.flip(list(range(2, filters.ndim))), self.reaches)
         return self.scatter(phases, self.sources)
@@ -51,7 +51,7 @@ class Windows:
         the lower bound.
         """
         kernel = (z if self.bank.rows_are_channels else z.flip(3)).flatten(0, 1)
-        kernel = kernel.unflatten(2, [2 * taps - 1 for taps in self.bank.taps]).contiguous()
+        kernel = kernel.mT.contiguous().mT.unflatten(2, [2 * taps - 1 for taps in self.bank.taps])
 
         def gram(x: Tensor) -> Tensor:
             if not self.bank.rows_are_channels:
@@ -65,11 +65,11 @@ class Windows:
         """``[batch, channel * phase, *cell]``, channels last."""
         rows = F.pad(pixels, (0, 1))
         values = rows.gather(2, sources.flatten().expand(*rows.shape[:2], -1))
-        return values.unflatten(2, sources.shape).movedim(1, -2).flatten(-2).movedim(-1, 1)
+        return torch.unflatten(values, 2, sources.shape).movedim(1, -2).flatten(-2).movedim(-1, 1)
 
     def scatter(self, phases: Tensor, sources: Tensor) -> Tensor:
         """The adjoint of `gather`."""
-        rows = phases.unflatten(1, (-1, sources.shape[-1])).movedim(2, -1).flatten(2)
+        rows = torch.unflatten(phases, 1, (-1, sources.shape[-1])).movedim(2, -1).flatten(2)
         pixels = rows.new_zeros(*rows.shape[:2], self.pixel_count + 1)
         return pixels.scatter_add_(2, sources.flatten().expand_as(rows), rows)[..., :-1]
 

@@ -19,11 +19,12 @@ from frame_kernels.cli.source import Source
 from frame_kernels.cli.user_models import UserModel
 from frame_kernels.core import timing
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
-from frame_kernels.core.validation import checked_bounds
+from frame_kernels.core.validation import checked_bounds, few
 from frame_kernels.regularizers.frame import FrameRegularizer
 from frame_kernels.report.build import FrameReport, frame_report
 
 _TIMED_CALLS = 3
+_NOT_PROVED = 3
 _INTERRUPTED = 130  # 128 + SIGINT, as a shell reports it
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _NO_EXAMPLE = (
@@ -113,7 +114,15 @@ def _parser() -> argparse.ArgumentParser:
         nargs=2,
         default=tuple(DEFAULT_BOUNDS),
         metavar=("A", "B"),
-        help="for the penalty; A = 0 for an upper bound alone (default: %(default)s)",
+        help="for the verdict and the penalty; A = 0 for B alone (default: %(default)s)",
+    )
+    add(
+        "--check",
+        nargs="?",
+        choices=("running", "grid"),
+        const="running",
+        help=f"exit with status {_NOT_PROVED} unless every layer is proved inside --bounds: as it "
+        "runs (the default), or on an unbounded grid",
     )
     add("--layers", nargs="+", default="*", metavar="PATTERN", help="cover only these layers")
     add("--exclude", nargs="+", default=(), metavar="PATTERN", help="leave these layers out")
@@ -146,6 +155,12 @@ def _run(options: argparse.Namespace) -> None:
             output.write_plot(report, options.plot)
     finally:  # neither is lost when the other cannot be written
         output.show(report, origin, options.json)
+    if options.check:
+        running = options.check == "running"
+        failed = [x.name for x in report.layers if not (x.inside if running else x.inside_on_grid)]
+        if failed:
+            print(f"frame-kernels: not proved inside --bounds: {few(failed, 3)}", file=sys.stderr)
+            sys.exit(_NOT_PROVED)
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -175,7 +190,6 @@ def _report(options: argparse.Namespace) -> tuple[FrameReport, output.Origin]:
     settings: dict[str, Any] = {k: getattr(options, k) for k in ("layers", "exclude", "backend")}
     settings["bounds"] = tuple(options.bounds)
 
-    # The example is None only where none is known. It has been run only if `exact`.
     example = own_example
     if example is None:
         usual = source.usual_input(model, loaded.arguments)
@@ -183,10 +197,15 @@ def _report(options: argparse.Namespace) -> tuple[FrameReport, output.Origin]:
     model, example = model.to(device), examples.moved(example, device)
     if exact and example is None:
         raise ValueError(_NO_EXAMPLE.format(source))
-    if exact:
-        examples.check_runs(model, example)
+    try:
+        if example is not None:
+            examples.check_runs(model, example)
+    except ValueError:
+        if exact:
+            raise
+        example = None  # only a guess, which nobody asked for
 
-    report = frame_report(model, example if exact else None, **settings)
+    report = frame_report(model, example, spectra=exact, **settings)
     seconds = _seconds(FrameRegularizer(model, **settings), model, device)
     origin = output.Origin(
         str(source),

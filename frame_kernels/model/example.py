@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
 from frame_kernels.core.modules import CONVOLUTIONS
 
@@ -30,16 +31,21 @@ def rehearsal(model: nn.Module) -> Iterator[None]:
 
     Not through ``eval()``, whose overrides can merge or freeze weights.
     """
-    states = [(module, dict(vars(module))) for module in model.modules()]
+    modes = [(module, module.training) for module in model.modules()]
+    # A lazy module must keep what its first call makes of it.
+    states = [(x, dict(vars(x))) for x, _ in modes if not isinstance(x, LazyModuleMixin)]
     try:
+        for module, _ in modes:
+            module.training = False
         for module, _ in states:
-            buffers = {name: x if x is None else x.clone() for name, x in module._buffers.items()}
-            vars(module).update(training=False, _buffers=buffers)
+            module._buffers = {k: x if x is None else x.clone() for k, x in module._buffers.items()}
         with torch.no_grad():
             yield
     finally:
         for module, state in states:
             module.__dict__ = state
+        for module, training in modes:
+            module.training = training
 
 
 def convolution_calls(model: nn.Module, example: Any) -> dict[nn.Module, list[Call]]:

@@ -58,7 +58,7 @@ def graph_of(
 
 def place_of(node: fx.Node) -> tuple[str, str]:
     """The name and the class of the innermost module that made `node`."""
-    *_, (name, kind) = ("", ""), *node.meta.get("nn_module_stack", {}).values()
+    name, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
     return ".".join(x for x in name.split(".") if x not in WRAPPED), kind.rpartition(".")[2]
 
 

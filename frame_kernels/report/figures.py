@@ -56,3 +56,8 @@ class LayerReport:
     loses_dimensions: bool = False
     stride: tuple[int, ...] = ()
     dilation: tuple[int, ...] = ()
+
+    @property
+    def inside_on_grid(self) -> bool:
+        """Whether its weight is proved inside the bounds, whatever its border does."""
+        return self.bounds.lower <= self.lower and self.upper <= self.bounds.upper

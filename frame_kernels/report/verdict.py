@@ -23,7 +23,7 @@ def verdict(layers: Sequence[LayerReport], lipschitz: float | None, obstacle: st
     yield f"Proved inside {bounds_label(layers)}: {inside} of {len(layers)} layers."
     unknown = [layer for layer in layers if layer.lipschitz is None]
     known = [layer for layer in layers if layer.lipschitz is not None and not layer.inside]
-    bordered = [x for x in known if x.bounds.lower <= x.lower and x.upper <= x.bounds.upper]
+    bordered = [layer for layer in known if layer.inside_on_grid]
     outside = sorted((x for x in known if x not in bordered), key=_excess, reverse=True)
     if bordered:
         yield f"Inside on an unbounded grid, but not at their border: {_some(bordered)}."

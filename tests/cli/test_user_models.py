@@ -109,3 +109,28 @@ def test_a_class_with_tied_weights_and_an_example(nets, run):
 def test_a_bad_function_gets_its_cause_named(arguments, message, run):
     with pytest.raises(SystemExit, match=message):
         run(*arguments.split())
+
+
+def test_the_exit_status_says_whether_every_layer_is_proved(run):
+    Path("gated.py").write_text(
+        "import torch, frame_kernels as fk\n"
+        "def net(mode):\n"
+        "    layer = torch.nn.Conv2d(2, 4, 3, padding=1, padding_mode=mode)\n"
+        "    fk.init_tight_frame_(layer, (1, 1))\n"
+        "    return torch.nn.Sequential(layer)\n"
+    )
+
+    def status(mode, *arguments):
+        try:
+            run("gated:net", "--args", f"mode={mode}", "--bounds", *arguments)
+        except SystemExit as stop:
+            return stop.code
+        return 0
+
+    assert status("circular", "0.9", "1.1", "--check") == 0
+    assert status("circular", "0", "0.9", "--check") == 3
+    assert status("circular", "0", "0.9") == 0
+    assert status("zeros", "0.9", "1.1", "--check") == 3
+    assert status("zeros", "0.9", "1.1", "--check", "grid") == 0
+    assert status("zeros", "0", "1.1", "--check") == 0
+    assert status("reflect", "0", "1.1", "--check") == 3

@@ -17,9 +17,12 @@ def test_the_examples_run_and_their_assertions_hold(program, tmp_path, monkeypat
     assert {path.name for path in tmp_path.iterdir()} == {"spectra.png", "dual.jpg"}
 
 
-def test_the_commands_parse():
-    for page in PAGES:
-        lines = re.findall(r"^frame-kernels (.*)", page, re.MULTILINE)
-        assert lines
-        for line in lines:
-            command._parser().parse_args(shlex.split(line))
+def test_the_certificates_page_runs():
+    exec("\n".join(recipes.snippets(recipes.pages("certificates.md")[0])), {})
+
+
+def test_the_released_commands_parse():
+    lines = re.findall(r"^frame-kernels (.*)", "\n".join(PAGES), re.MULTILINE)
+    assert lines
+    for line in lines:
+        command._parser().parse_args(shlex.split(line))

@@ -9,12 +9,13 @@ import frame_kernels as fk
 from tests import ROOT
 
 PAGE = " ".join((ROOT / "docs/api.md").read_text("utf-8").split())
+RESULTS = ("Certificate", "FrameReport", "LipschitzBound", "NotAFrameError")  # users make none
 
 
 @pytest.mark.parametrize("name", fk.__all__)
 def test_signature(name):
     assert f"fk.{name}" in PAGE
-    if name not in ("FrameReport", "NotAFrameError"):  # users get these, and make none
+    if name not in RESULTS:
         written = re.search(rf"fk\.{name}\(((?:[^()]|\([^()]*\))*)\)", PAGE)[1]
         documented = inspect.signature(eval(f"lambda {written}: None")).parameters.values()
         real = inspect.signature(getattr(fk, name)).parameters.values()
