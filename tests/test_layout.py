@@ -9,6 +9,7 @@ from tests import ROOT
 
 MAY_IMPORT = {
     "cli": ("report", "regularizers", "core"),
+    "integrations": ("training", "regularizers", "model", "core"),
     "report": ("analysis", "regularizers", "model", "core"),
     "training": ("analysis", "regularizers", "runtime", "model", "core"),
     "analysis": ("regularizers", "model", "core"),

@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Collection, Sequence
-from typing import get_args
+from typing import Any, TypeGuard, get_args
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _BACKENDS = get_args(BackendName)
 
 def checked_bounds(bounds: Sequence[float], label: str = "bounds") -> Bounds:
     if not (
-        isinstance(bounds, (tuple, list))
+        is_list(bounds)
         and len(bounds) == 2
         and all(isinstance(bound, numbers.Real) for bound in bounds)
     ):
@@ -100,6 +100,11 @@ def check_kind(weight: Tensor, geometry: Geometry, label: str) -> None:
         )
 
 
+def is_list(value: object) -> TypeGuard[Sequence[Any]]:
+    """Or a tuple, or the list of a configuration library."""
+    return isinstance(value, Sequence) and not isinstance(value, (str, bytes))
+
+
 def is_sharded(weight: Tensor) -> bool:
     return type(weight).__name__ == "DTensor"  # by name: importing the class takes a second
 
@@ -125,7 +130,7 @@ def _check_shaped(weight: Tensor, label: str) -> None:
 
 
 def _per_axis(value: int | Sequence[int], axes: int, name: str, label: str) -> tuple[int, ...]:
-    values = tuple(value) if isinstance(value, (tuple, list)) else (value,)
+    values = tuple(value) if is_list(value) else (value,)
     if not all(isinstance(entry, numbers.Integral) and int(entry) >= 1 for entry in values):
         raise ValueError(f"{name} of {label} must be integers of at least 1, not {value!r}.")
     if len(values) == 1 and (axes or values[0] == 1):

@@ -1,27 +1,30 @@
-"""Reads a weight that a module computes, without changing the module.
+"""Runs a module's own code without changing the module.
 
-Parametrizations and hooks run on a stand-in, so ``spectral_norm`` does not iterate, no stale
-result of an earlier forward pass is read, and other threads see nothing happen.
+The code runs on a stand-in, so a power iteration does not advance, nothing is cached, and other
+threads see nothing happen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.parametrize import is_parametrized
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
 
 Lookup = Callable[[nn.Module, str, Tensor], Tensor]
 """What stands in for a parameter, given its module and its name there."""
+
+_DROPOUTS = (
+    *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
+    *(nn.AlphaDropout, nn.FeatureAlphaDropout),
+)
 
 
 def snapshot(module: nn.Module, lookup: Lookup | None = None) -> nn.Module:
     """A copy of `module` in eval mode, with the same parameters and buffers of its own."""
     copy = object.__new__(type(module))
     state = dict(module.__dict__)
+    state.pop("_compiled_call_impl", None)  # which would call the original
     state["training"] = False
     state["_parameters"] = {
         name: value if value is None or lookup is None else lookup(module, name, value)
@@ -38,78 +41,71 @@ def snapshot(module: nn.Module, lookup: Lookup | None = None) -> nn.Module:
     return copy
 
 
-def current_weight(module: nn.Module, attribute: str, label: str) -> Any:
-    """What ``getattr(module, attribute)`` would be during a forward pass in eval mode."""
-    if attribute in module._parameters:
-        return module._parameters[attribute]
-    if (parametrization := _parametrization(module, attribute)) is not None:
-        if torch.compiler.is_dynamo_compiling():
-            # Dynamo 2.11 cannot copy a module. It only simulates the writes, which cancel out.
-            return call_in_eval_mode(parametrization)
-        return snapshot(parametrization)()
-    if hooks := _hooks(module, attribute):
-        tensors = _Tensors(module)
-        for hook in reversed(hooks):  # a later hook can only compute an input of an earlier one
-            hook(tensors, ())
-        return getattr(tensors, attribute)
-    if module._forward_pre_hooks and attribute in module.__dict__:
-        raise TypeError(
-            f"the weight of {label} is a plain tensor that a forward hook may replace, so it could "
-            "be stale; compute it with torch.nn.utils.parametrize, or leave the layer out."
-        )
-    return getattr(module, attribute, None)
+def isolated(
+    read: Callable[[nn.Module], Any],
+    module: nn.Module,
+    copy: Callable[[Tensor], Tensor],
+    training: bool,
+) -> Any:
+    """``read(module)`` in one mode, with no dropout, on a `copy` of each parameter.
 
-
-def sources(module: nn.Module, attribute: str) -> list[Tensor]:
-    """The parameters that the weight is, or is computed from."""
-    if (parametrization := _parametrization(module, attribute)) is not None:
-        return list(parametrization.parameters())
-    return [
-        parameter
-        for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False)
-        if _belongs(name, attribute)
-    ]
-
-
-class _Tensors:
-    """All that PyTorch's hooks read of a module, and somewhere for them to write."""
-
-    training = False
-
-    def __init__(self, module: nn.Module) -> None:
-        for name, parameter in module._parameters.items():
-            setattr(self, name, parameter)
-        # Copies, because the next forward pass may update a buffer that backward still needs.
-        for name, buffer in module._buffers.items():
-            setattr(self, name, None if buffer is None else buffer.clone())
+    Parameters are copied because some packages keep a power iteration's vectors in them.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        # Dynamo 2.11 cannot copy a module. It only simulates the writes, which cancel out.
+        return _meanwhile(lambda: read(module), module, training, module.modules(), copy)
+    stand_in = snapshot(module, lambda _, __, parameter: copy(parameter))
+    for part in stand_in.modules():
+        state = vars(part)
+        state |= {name: x.clone() for name, x in state.items() if isinstance(x, Tensor)}
+        state["training"] = _trains(part, training)
+    return _past_the_cache(lambda: read(stand_in))
 
 
 def call_in_eval_mode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Not through ``eval()``, whose overrides can merge or freeze weights."""
+    """Not through ``eval()``, whose overrides can merge or freeze weights.
+
+    Parametrizations work on copies of their tensors, as some iterate in eval mode too.
+    """
+    lists = [part for part in module.modules() if isinstance(part, parametrize.ParametrizationList)]
+    guarded = dict.fromkeys(part for steps in lists for part in steps.modules())
+    return _meanwhile(lambda: module(*args, **kwargs), module, False, guarded, torch.clone)
+
+
+def _meanwhile(
+    call: Callable[[], Any],
+    module: nn.Module,
+    training: bool,
+    guarded: Iterable[nn.Module],
+    copy: Callable[[Tensor], Tensor],
+) -> Any:
+    """``call()``, while `module` is in one mode and its `guarded` parts hold copies of tensors."""
     modes = [(part, part.training) for part in module.modules()]
+    tables: list[Any] = [table for part in guarded for table in (part._parameters, part._buffers)]
+    held = [(table, name, x) for table in tables for name, x in table.items() if x is not None]
     try:
         for part, _ in modes:
-            part.training = False
-        return module(*args, **kwargs)
+            part.training = _trains(part, training)
+        for table, name, tensor in held:
+            table[name] = copy(tensor)
+        return _past_the_cache(call)
     finally:
-        for part, training in modes:
-            part.training = training
+        for part, mode in modes:
+            part.training = mode
+        for table, name, tensor in held:
+            table[name] = tensor
 
 
-def _parametrization(module: Any, attribute: str) -> nn.Module | None:
-    return module.parametrizations[attribute] if is_parametrized(module, attribute) else None
+def _past_the_cache(call: Callable[[], Any]) -> Any:
+    """Inside ``parametrize.cached``, a copy would share the entries of the module itself."""
+    if not parametrize._cache_enabled:
+        return call()
+    held, parametrize._cache = parametrize._cache, {}
+    try:
+        return call()
+    finally:
+        parametrize._cache = held
 
 
-def _hooks(module: nn.Module, attribute: str) -> list[Callable[..., None]]:
-    hooks: list[Callable[..., None]] = []
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
-            name = hook._tensor_name if isinstance(hook, BasePruningMethod) else hook.name
-            if _belongs(name, attribute):
-                hooks.append(hook)
-    return hooks
-
-
-def _belongs(name: str, attribute: str) -> bool:
-    """PyTorch's hooks name their tensors ``weight_orig``, ``weight_g``, ``weight_v_orig``..."""
-    return name == attribute or name.startswith(attribute + "_")
+def _trains(part: nn.Module, training: bool) -> bool:
+    return training and not isinstance(part, _DROPOUTS)

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from frame_kernels.core.shards import Gather, Scatter
 from frame_kernels.core.validation import is_sharded
+from frame_kernels.model.adapters import BASE
 from frame_kernels.model.computed import Lookup, snapshot
 from frame_kernels.model.layer import Layer
 
@@ -34,10 +35,10 @@ def weights_of(layers: Sequence[Layer]) -> list[Tensor]:
 
 def _weight(layer: Layer, lookup: Lookup) -> Tensor:
     parameter = layer.module._parameters.get(layer.attribute)
-    if parameter is not None and layer.third is None:
+    if parameter is not None and layer.third is None and not layer.alters_weight:
         return lookup(layer.module, layer.attribute, parameter)
     # A computed weight is made whole, sharded at once, and made again in backward.
-    layer = replace(layer, module=snapshot(layer.module, lookup))
+    layer = _stand_in(layer, lookup)
     sharded: list[Any] = [source for source in layer.sources() if is_sharded(source)]
     if not sharded:
         return layer.weight()
@@ -48,11 +49,18 @@ def _weight(layer: Layer, lookup: Lookup) -> Tensor:
         return Gather.apply(parameter) if any(parameter is s for s in sharded) else parameter
 
     def compute() -> Any:
-        whole = replace(layer, module=snapshot(layer.module, gather)).weight()
+        whole = _stand_in(layer, gather).weight()
         return Scatter.apply(whole, layout)
 
     weight: Tensor = checkpoint(compute, use_reentrant=False, preserve_rng_state=False)
     return weight
+
+
+def _stand_in(layer: Layer, lookup: Lookup) -> Layer:
+    copy = snapshot(layer.outermost, lookup)
+    module = copy if layer.adapter is None else copy.get_submodule(BASE)
+    module.training = layer.module.training
+    return replace(layer, module=module, adapter=None if layer.adapter is None else copy)
 
 
 def _shards() -> dict[tuple[nn.Module, str], Tensor]:

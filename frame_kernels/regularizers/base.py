@@ -8,13 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from frame_kernels.core.validation import checked_strength
-from frame_kernels.model.layer import is_fsdp_managed
-from frame_kernels.model.selection import Selection, survey
+from frame_kernels.model.selection import Selection, cover
+from frame_kernels.model.watch import Watch
 from frame_kernels.regularizers import stored
 
 
 class Regularizer(ABC):
     """Not an ``nn.Module``: as an attribute of its model it adds nothing to the state dict."""
+
+    _watch: Watch | None = None  # pickles before format 3 have none, and no way to the model
 
     def __init__(
         self,
@@ -23,10 +25,11 @@ class Regularizer(ABC):
         strength: float = 0.01,
         layers: Selection = "*",
         exclude: Selection = (),
+        merge_adapters: bool = False,
     ) -> None:
         self.strength = strength
         # Pickles hold these attributes by name, also those of users' subclasses.
-        self._sites, self._passed_over = survey(model, layers, exclude)
+        self._sites, self._passed_over, self._watch = cover(model, layers, exclude, merge_adapters)
 
     @property
     def strength(self) -> float:
@@ -63,6 +66,7 @@ class Regularizer(ABC):
         `parameters` is a model, or what the optimizer would have been given: parameters, named
         parameters or groups. Each group is divided in two, and keeps its other settings.
         """
+        self._watched().check()
         given = parameters.parameters() if isinstance(parameters, nn.Module) else parameters
         items: list[Any] = list(given)
         groups = items if items and isinstance(items[0], dict) else [{"params": items}]
@@ -107,18 +111,18 @@ class Regularizer(ABC):
         return f"strength={self._strength}"
 
     def _describe(self, index: int) -> str:
-        return type(self._sites[index].module).__name__
+        layer = self._sites[index]
+        merged = "" if layer.adapter is None else " merged with its adapter"
+        return f"{type(layer.module).__name__}{merged}{', standardised' * layer.standardises}"
 
     def _factor(self) -> float | Tensor:
         """The strength: a tensor under ``torch.compile``, which would recompile for a new float."""
         return self._strength_input if torch.compiler.is_compiling() else self._strength
 
     def _weights(self) -> list[Tensor]:
-        if is_fsdp_managed(self._sites):
-            from frame_kernels.model import (
-                fsdp,  # slow to import, and absent from some builds of torch
-            )
+        return self._watched().weights()
 
-            weights: list[Tensor] = fsdp.weights_of(self._sites)
-            return weights
-        return [layer.weight() for layer in self._sites]
+    def _watched(self) -> Watch:
+        if self._watch is None:
+            self._watch = Watch(self._sites)
+        return self._watch

@@ -40,6 +40,8 @@ class FrameRegularizer(Regularizer):
             so that no layer can overpower the task; "sum" adds the R as they are.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
+        merge_adapters: whether a layer with a LoRA or DoRA adapter of peft counts as one, by the
+            weight that they apply together. Otherwise its base layer and factors count apart.
         backend: one of `available_backends`, or "auto" for the best.
         group: a process group over which DDP averages gradients. Each rank then computes a share
             of the layers, and all must call the regularizer together.
@@ -54,10 +56,13 @@ class FrameRegularizer(Regularizer):
         weighting: Weighting = "log",
         layers: Selection = "*",
         exclude: Selection = (),
+        merge_adapters: bool = False,
         backend: BackendName = "auto",
         group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
-        super().__init__(model, strength=strength, layers=layers, exclude=exclude)
+        super().__init__(
+            model, strength=strength, layers=layers, exclude=exclude, merge_adapters=merge_adapters
+        )
         if weighting not in get_args(Weighting):
             raise ValueError(f"weighting must be 'log', 'scaled' or 'sum', not {weighting!r}.")
         specs = _specs(model, self._sites, bounds, may_follow=weighting == "log")
@@ -113,7 +118,8 @@ def _specs(
     specs = []
     for index, layer in enumerate(layers):
         spec = LayerSpec(layer.label, layer.geometry, given.get(index) or DEFAULT_BOUNDS)
-        if may_follow and index not in given and layer.module in normalised:
+        gain_is_free = layer.outermost in normalised and not layer.standardises
+        if may_follow and index not in given and gain_is_free:
             spec = spec._replace(pull=NORMALISED_PULL)
         elif may_follow and given.get(index) is None:
             spec = spec._replace(follows=True, pull=FOLLOWING_PULL)

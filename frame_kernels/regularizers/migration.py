@@ -18,6 +18,14 @@ class _Job:
         return Job(terms, output, backend, "distance" if squared else "hinge")
 
 
+class _Site(Layer):
+    __slots__ = ()
+
+    def __setstate__(self, fields: list[Any]) -> None:
+        Layer.__init__(self, *fields)
+        object.__setattr__(self, "__class__", Layer)
+
+
 class _Split:
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(Split(state["_job"], state["shares"])))
@@ -30,7 +38,7 @@ def install(public: dict[str, Any]) -> None:
         "base": {"Regularizer": Regularizer},
         "geometry": {"Geometry": Geometry},
         "job": {"Bounds": Bounds, "Job": _Job, "Term": LayerSpec},
-        "layers": {"Site": Layer},
+        "layers": {"Site": _Site},
         "ranks": {"Split": _Split},
     }
     for name, names in modules.items():

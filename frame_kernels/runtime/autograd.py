@@ -32,7 +32,13 @@ class FramePenalty(torch.autograd.Function):
         flat = ctx.unclaimed.pop("gradient", None)
         if flat is None:
             flat = program.gradient(ctx.saved_tensors, ctx.strength, upstream)
-        return None, None, *program.plan.gradients_in(program.scaled(flat, upstream, consume=True))
+        flat = program.scaled(flat, upstream, consume=True)
+        return None, None, *independent(program.plan.gradients_in(flat))
+
+
+def independent(views: list[Tensor | None]) -> list[Tensor | None]:
+    """The same memory, each with its own version counter: a write to one leaves the rest valid."""
+    return [None if view is None else view.data for view in views]
 
 
 def needs_plain_form(upstream: Tensor) -> bool:
