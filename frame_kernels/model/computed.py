@@ -4,7 +4,7 @@ The code runs on a stand-in, so a power iteration does not advance, nothing is c
 threads see nothing happen.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 Lookup = Callable[[nn.Module, str, Tensor], Tensor]
 """What stands in for a parameter, given its module and its name there."""
 
+_DYNAMO_LISTS_ATTRIBUTES = torch.__version__ >= "2.14"
 _DROPOUTS = (
     *(nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d),
     *(nn.AlphaDropout, nn.FeatureAlphaDropout),
@@ -53,7 +54,7 @@ def isolated(
     """
     if torch.compiler.is_dynamo_compiling():
         # Dynamo 2.11 cannot copy a module. It only simulates the writes, which cancel out.
-        return _meanwhile(lambda: read(module), module, training, module.modules(), copy)
+        return _meanwhile(lambda: read(module), module, training, _parts(module), copy)
     stand_in = snapshot(module, lambda _, __, parameter: copy(parameter))
     for part in stand_in.modules():
         state = vars(part)
@@ -76,14 +77,23 @@ def _meanwhile(
     call: Callable[[], Any],
     module: nn.Module,
     training: bool,
-    guarded: Iterable[nn.Module],
+    guarded: Collection[nn.Module],
     copy: Callable[[Tensor], Tensor],
 ) -> Any:
     """``call()``, while `module` is in one mode and its `guarded` parts hold copies of tensors."""
-    modes = [(part, part.training) for part in module.modules()]
+    modes = [(part, part.training) for part in _parts(module)]
     tables: list[Any] = [table for part in guarded for table in (part._parameters, part._buffers)]
     held = [(table, name, x) for table in tables for name, x in table.items() if x is not None]
+    can_list = _DYNAMO_LISTS_ATTRIBUTES or not torch.compiler.is_dynamo_compiling()
+    plain = [
+        (part, name, x)
+        for part in (guarded if can_list else [])
+        for name, x in part.__dict__.items()
+        if isinstance(x, Tensor) or (x is None and training)  # where a cache may go
+    ]
     try:
+        for part, name, x in plain:
+            setattr(part, name, None if x is None else copy(x))
         for part, _ in modes:
             part.training = _trains(part, training)
         for table, name, tensor in held:
@@ -94,6 +104,17 @@ def _meanwhile(
             part.training = mode
         for table, name, tensor in held:
             table[name] = tensor
+        for part, name, x in plain:
+            setattr(part, name, x)
+
+
+def _parts(module: nn.Module, above: tuple[nn.Module, ...] = ()) -> list[nn.Module]:
+    """``modules()``, which Dynamo refuses for a module that it has seen being written to."""
+    above = (*above, module)
+    children = [x for x in module._modules.values() if x is not None]
+    return [module] + [
+        part for x in children if all(x is not y for y in above) for part in _parts(x, above)
+    ]
 
 
 def _past_the_cache(call: Callable[[], Any]) -> Any:

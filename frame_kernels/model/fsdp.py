@@ -35,7 +35,7 @@ def weights_of(layers: Sequence[Layer]) -> list[Tensor]:
 
 def _weight(layer: Layer, lookup: Lookup) -> Tensor:
     parameter = layer.module._parameters.get(layer.attribute)
-    if parameter is not None and layer.third is None and not layer.alters_weight:
+    if parameter is not None and layer.is_plain:
         return lookup(layer.module, layer.attribute, parameter)
     # A computed weight is made whole, sharded at once, and made again in backward.
     layer = _stand_in(layer, lookup)

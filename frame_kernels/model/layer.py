@@ -1,7 +1,5 @@
 """One covered weight of a model, and the ways to read it."""
 
-import sys
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
@@ -38,15 +36,19 @@ class Layer:
         return self.standardises or self.adapter is not None
 
     @property
+    def is_plain(self) -> bool:
+        """Whether `weight` is the whole of the module's attribute."""
+        return self.third is None and not self.alters_weight
+
+    @property
     def outermost(self) -> nn.Module:
         """The module that the model calls."""
         return self.module if self.adapter is None else self.adapter
 
     def weight(self) -> Tensor:
         """The weight as the layer would use it now."""
-        weight: Tensor | None
-        weight = self.module._parameters.get(self.attribute)  # __getattr__ is 10 times slower
-        if weight is None or self.standardises or self.adapter is not None:
+        weight: Tensor | None = self.module._parameters.get(self.attribute)
+        if weight is None or self.alters_weight:
             weight = self._computed()
         return weight if self.third is None else weight.chunk(3)[self.third]
 
@@ -102,11 +104,3 @@ class Layer:
             if self.adapter is not None:
                 weight = merged_weight(self.adapter, weight, self.label)
         return weight
-
-
-def is_fsdp_managed(layers: Sequence[Layer]) -> bool:
-    if "torch.distributed.fsdp" in sys.modules:
-        for layer in layers:  # `any` takes longer, and this runs at every step
-            if "_is_fsdp_managed_module" in layer.module.__dict__:
-                return True
-    return False

@@ -1,8 +1,10 @@
 """Models as they come, the choice of layers, and the regularizer as an object."""
 
 import copy
+import fnmatch
 import io
 import pickle
+from collections import UserDict, UserList
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +13,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import frame_kernels as fk
+from frame_kernels.model import rules
 from tests import oracle
 from tests.networks import (
     COMPUTED,
@@ -35,6 +38,9 @@ NAMES = ["stem", "body.1", "head"]
         ({"layers": lambda name, module: module.weight.shape[0] > 3}, ["stem", "body.1"]),
         ({"layers": ["head", "stem"]}, ["stem", "head"]),
         ({"layers": nn.Conv2d, "exclude": "stem"}, ["body.1"]),
+        ({"exclude": nn.Sequential}, ["stem", "head"]),
+        ({"layers": nn.Sequential}, ["body.1"]),
+        ({"layers": UserList(["h[e]ad", "*m"]), "exclude": UserList()}, ["stem", "head"]),
     ],
 )
 def test_selection(options, names):
@@ -53,6 +59,29 @@ def test_bounds_per_layer():
     for value, layer, own in zip(regularizer.per_layer(), layers_of(model), bounds, strict=True):
         case = Case(layer.weight.shape, getattr(layer, "stride", 1))
         assert error(value, oracle.penalty(layer.weight, case, own)) < 1e-5
+
+
+def test_bounds_by_container_and_from_a_configuration_library():
+    pair = UserList([1, 2])  # as Hydra's, neither a list nor a dict
+    assert set(fk.FrameRegularizer(Network(), pair).bounds.values()) == {(1, 2)}
+    bounds = fk.FrameRegularizer(Network(), UserDict({nn.Sequential: pair})).bounds
+    assert bounds == {"stem": None, "body.1": (1, 2), "head": None}
+
+
+def test_the_type_of_a_layer_does_not_reach_the_layers_inside_it():
+    model = nn.MultiheadAttention(4, 2)
+    assert fk.FrameRegularizer(model, exclude=nn.MultiheadAttention).names == ["out_proj"]
+
+
+@pytest.mark.parametrize("rule", ["{}.0", "{}.*"])
+def test_a_rule_for_each_layer_takes_linear_work(rule, monkeypatch):
+    tried = []
+    monkeypatch.setattr(rules, "fnmatchcase", lambda *a: tried.append(a) or fnmatch.fnmatchcase(*a))
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(1, 1)) for _ in range(100)))
+    bounds = {rule.format(i): (i, 100) for i in range(100)}
+    found = fk.FrameRegularizer(model, bounds, layers=list(bounds)).bounds
+    assert list(found.values()) == list(bounds.values())
+    assert len(tried) <= 200
 
 
 def test_excluding_one_name_of_a_tied_weight_excludes_it():

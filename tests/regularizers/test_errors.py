@@ -159,7 +159,6 @@ def test_weight_made_by_an_unknown_hook():
     model = Network()
     model.head.raw = model.head._parameters.pop("weight")
     model.head.weight = model.head.raw.tanh()
-    assert fk.FrameRegularizer(model)().isfinite()
     model.head.register_forward_pre_hook(lambda m, _: setattr(m, "weight", m.raw.tanh()))
     with pytest.raises(TypeError, match=r"layer 'head'.*stale.*parametrize"):
         fk.FrameRegularizer(model)

@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from functools import partial
 
 import pytest
 import torch
@@ -19,8 +20,10 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import frame_kernels as fk
+from frame_kernels.integrations.gradient import add_gradient
 from frame_kernels.runtime.ranks import balanced
 from tests import recipes
+from tests.integrations import frameworks
 from tests.networks import COMPUTED, Network, batch, gradients, gradients_of, task_loss
 from tests.oracle import error
 
@@ -326,6 +329,61 @@ def test_recipe(sharding_pair, snippet):
     if sharding_pair.device == "cpu" and torch.cuda.is_available():
         pytest.skip("the recipes choose the GPU")
     sharding_pair.run(check_recipe, snippet)
+
+
+def check_reentrant_checkpointing(device):
+    alone, x = frameworks.Model(reentrant=True).to(device), torch.randn(4, 4).to(device)
+    wrapped = DistributedDataParallel(copy.deepcopy(alone))
+    wanted = gradients_of(alone, alone(x)["loss"] + regularize(alone)())
+    for _ in range(3):
+        regularize(wrapped)().backward()
+        wrapped(own_half(x))["loss"].backward()
+        assert error(gradients(wrapped), wanted) < 1e-5
+        wrapped.zero_grad()
+
+
+def test_ddp_with_reentrant_checkpointing(pair):
+    pair.run(check_reentrant_checkpointing)
+
+
+def check_framework(_, train):
+    for reentrant in (False, True):
+        frameworks.check_step(train, reentrant, clip=0.1)
+    if train is frameworks.with_lightning:
+        with pytest.raises(ValueError, match="group= needs DDP"):
+            frameworks.check_step(train, regularizer=partial(regularize, group=dist.group.WORLD))
+
+
+@pytest.mark.parametrize("train", [frameworks.with_lightning, frameworks.with_trainer])
+def test_frameworks(pair, train):
+    if pair.device != "cpu":
+        pytest.skip("they train on the CPU")
+    pair.run(check_framework, train)
+
+
+def check_fsdp_with_altered_weights(device):
+    import peft
+    from timm.layers import ScaledStdConv2d
+
+    def build():
+        model = Network()
+        model.stem = ScaledStdConv2d(2, 5, 3)
+        config = peft.LoraConfig(target_modules=["head"], use_dora=True, init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, model).requires_grad_().double().to(device)
+
+    alone, model = build(), shard(build())
+    model(batch(device).double())  # which leaves the root's weights gathered
+    regularizer = regularize(model, merge_adapters=True)
+    model.reshard()
+    optimizer = torch.optim.SGD(model.parameters())
+    model.head.base_layer.bias.grad = torch.zeros_like(model.head.base_layer.bias)
+    add_gradient(regularizer, optimizer, None)
+    wanted = gradients_of(alone, regularize(alone, merge_adapters=True)())
+    assert error(whole_gradients(model), wanted) < 1e-10
+
+
+def test_fsdp_with_adapters_and_standardised_weights(sharding_pair):
+    sharding_pair.run(check_fsdp_with_altered_weights)
 
 
 def check_ddp_that_cannot_see_the_penalty(device):

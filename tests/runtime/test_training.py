@@ -86,6 +86,13 @@ def test_clipping(model, x, wanted, foreach):
     assert error(gradients(model), wanted * 0.01 / (norm + 1e-6)) < 1e-12
 
 
+def test_a_write_to_one_gradient_leaves_the_others_valid(model):
+    first, second = torch.autograd.grad(regularize(model)(), [model.stem.weight, model.head.weight])
+    product = (first * model.stem.weight).sum()  # saves the first
+    second.mul_(2)
+    assert torch.equal(torch.autograd.grad(product, model.stem.weight)[0], first)
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(model, x, wanted, reentrant):
     regularizer = regularize(model)

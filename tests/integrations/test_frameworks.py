@@ -1,0 +1,50 @@
+"""On one rank; tests/runtime/test_distributed.py has two."""
+
+from functools import partial
+
+import pytest
+import torch
+
+from tests.integrations.frameworks import (
+    Model,
+    check_step,
+    regularize,
+    with_lightning,
+    with_trainer,
+)
+
+pytest.importorskip("lightning")
+pytest.importorskip("transformers")
+pytest.importorskip("accelerate")
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
+
+
+@pytest.mark.parametrize("clip", [0.0, 0.1])
+@pytest.mark.parametrize("train", [with_lightning, with_trainer])
+def test_once_a_step_and_before_clipping(train, clip):
+    check_step(train, clip=clip)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_lightning_with_a_loss_scale(fused):
+    optimizer = partial(torch.optim.SGD, fused=fused)
+    check_step(with_lightning, tolerance=2e-3, scaler=True, optimizer=optimizer)
+
+
+@pytest.mark.parametrize("options", [{"loss_is_scaled": True}, {"scaler": True}], ids=str)
+def test_trainer_however_the_loss_is_scaled(options):
+    check_step(with_trainer, **options)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"regularizer": regularize(Model())}, "no optimizer holds a weight"),
+        ({"regularizer": 0.01}, "must be a regularizer"),
+        ({"optimizer": torch.optim.LBFGS}, "LBFGS reads the loss"),
+    ],
+    ids=["another model", "a number", "LBFGS"],
+)
+def test_what_would_lose_the_penalty_is_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        check_step(with_lightning, **options)
