@@ -71,5 +71,5 @@ def _update(adapter: Any, name: str, dtype: torch.dtype, label: str) -> Tensor:
 def _refusal(label: str, why: str) -> TypeError:
     return TypeError(
         f"the adapter of {label} {why}, so the weight that they apply together cannot be read; "
-        "exclude the layer, or use LoRA, DoRA or AdaLoRA."
+        "exclude the layer."
     )

@@ -25,7 +25,7 @@ def current_weight(module: nn.Module, attribute: str, label: str) -> Any:
         return module._parameters[attribute]
     for_training = module.training or torch.is_grad_enabled()
     if (steps := _parametrization(module, attribute)) is not None:
-        originals = [x for x in steps._parameters.values() if x is not None]
+        originals: list[Tensor] = [x for x in steps._parameters.values() if x is not None]
         return _fresh(lambda steps: steps(), steps, originals, for_training, label)
     if hooks := hooks_of(module, attribute):
         return hooked_weight(module, attribute, hooks, for_training)

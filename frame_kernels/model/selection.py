@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import torch
@@ -50,13 +51,13 @@ def cover(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, not {type(model).__name__}.")
     places = list(places_in(model))
-    found, homes, others = _candidates(places, merge_adapters)
+    found, homes, apart = _candidates(places, merge_adapters)
     if not found:
         raise ValueError(
             f"model ({type(model).__name__}) has no Linear, ConvNd or ConvTransposeNd layer; "
             "pass a module that holds one, before scripting or exporting it."
         )
-    others |= _other_matrices(places, found)
+    others = _other_matrices(places, found)
     selected = Matcher(found).select(layers, "layers")
     excluded = {_identity(found[i]) for i in Matcher(found, others).select(exclude, "exclude")}
 
@@ -81,7 +82,7 @@ def cover(
             f"choose among {few([layer.name for layer in found], 5)}."
         )
     chosen = list(covered.values())
-    return Coverage(chosen, reasons | others, Watch(chosen, links, ties))
+    return Coverage(chosen, reasons | apart | others, Watch(chosen, links, ties))
 
 
 def given_bounds(layers: Sequence[Layer], bounds: GivenBounds) -> Mapping[int, Bounds | None]:
@@ -123,10 +124,10 @@ def _candidates(
                 merged[module] = name
             else:
                 apart[name] = _APART
-        adapters = [(parent, key) for parent, key in place.path if parent in merged]
-        if any(key != BASE for _, key in adapters):
-            continue
-        adapter = adapters[0][0] if adapters and place.path[-1][0] in merged else None
+        if any(parent in merged and key != BASE for parent, key in place.path):
+            continue  # a factor
+        around = takewhile(merged.__contains__, [parent for parent, _ in reversed(place.path)])
+        *_, adapter = None, *around
         within = tuple(type(parent) for parent, _ in place.path if parent in containers)
         for layer in _layers_in(name if adapter is None else merged[adapter], module):
             found.append(replace(layer, adapter=adapter, within=within))

@@ -21,5 +21,7 @@ def standardises(module: nn.Module) -> bool:
 def standardised(module: Any, stored: Tensor) -> Tensor:
     rows = stored.flatten(1).to(result_dtype(stored.dtype))
     variance, mean = torch.var_mean(rows, dim=1, correction=0, keepdim=True)
-    weight = ((rows - mean) * (variance + module.eps).rsqrt()).reshape(stored.shape)
-    return weight * (module.gain * module.scale) if hasattr(module, "gain") else weight
+    weight: Tensor = ((rows - mean) * (variance + module.eps).rsqrt()).reshape(stored.shape)
+    if hasattr(module, "gain"):
+        weight = weight * (module.gain * module.scale)
+    return weight

@@ -35,14 +35,14 @@ class Watch:
         distinct: dict[tuple[int, str], Link] = {}
         for link in links:
             distinct.setdefault((id(link[0]), link[1]), link)
-        self._links = [(weakref.ref(parent), *rest) for parent, *rest in distinct.values()]
+        self._links = [(weakref.ref(link[0]), link[1:]) for link in distinct.values()]
         self._passed: _Fingerprint | None = None
 
     @property
     def links(self) -> list[Link]:
         """From the root down; none from a parent that is gone."""
-        links = [(parent(), key, child, label) for parent, key, child, label in self._links]
-        return [link for link in links if link[0] is not None]
+        links = [(reference(), rest) for reference, rest in self._links]
+        return [(parent, *rest) for parent, rest in links if parent is not None]
 
     def weights(self) -> list[Tensor]:
         """After `check`, each layer's current weight; under FSDP2, this rank's shard of it."""
@@ -86,7 +86,7 @@ class Watch:
         for layer in self.layers:
             module, geometry = layer.module, layer.geometry
             if geometry.stride:
-                now = (module.stride, module.dilation, module.groups)
+                now: object = (module.stride, module.dilation, module.groups)
                 then = (geometry.stride, geometry.dilation, geometry.groups)
                 if now != then and layer.current_geometry() != geometry:
                     raise _changed(f"{layer.label} has a new stride, dilation or number of groups")

@@ -78,6 +78,16 @@ class HypersphericalEnergy(_LayerByLayer):
 class WeightOrthogonalization(_LayerByLayer):
     """The Frobenius norm of V - I, V the flattened kernel's smaller Gram (Xie et al., 2017)."""
 
+    def __init__(
+        self,
+        model: nn.Module,
+        *,
+        strength: float = 0.01,
+        layers: Selection = "*",
+        exclude: Selection = (),
+    ) -> None:
+        super().__init__(model, strength=strength, layers=layers, exclude=exclude)
+
     def _penalty(self, weight: Tensor, layer: Layer) -> Tensor:
         x = _flattened(weight, layer.geometry)
         identity = torch.eye(x.shape[1], dtype=x.dtype, device=x.device)

@@ -85,6 +85,8 @@ def test_by_default_factors_count_apart_and_an_adapter_with_none_is_merged():
     regularizer = fk.FrameRegularizer(adapted("lora"))
     assert regularizer.names == ["0.base_layer", "0.lora_A.default", "0.lora_B.default"]
     assert "merge_adapters=True" in regularizer.passed_over["0"]
+    with pytest.raises(ValueError, match=r"use '0\.\*'"):
+        fk.FrameRegularizer(adapted("lora"), exclude="0")
     model = adapted("adalora")
     fk.FrameRegularizer(model)().backward()
     assert model[0].lora_E["default"].grad.any()
@@ -129,13 +131,19 @@ def test_an_update_below_half_precision_counts():
 
 
 @pytest.mark.parametrize(
-    ("kind", "base", "message"), [("ia3", "linear", "is a peft"), ("lora", "grouped", "mixes")]
+    ("kind", "base", "message"),
+    [("ia3", "linear", "is a peft"), ("lora", "grouped", "mixes")],
 )
 def test_an_adapter_that_cannot_be_merged_is_named(kind, base, message):
     model = adapted(kind, base).append(nn.Linear(2, 2))
     with pytest.raises(TypeError, match=f"adapter of layer '0' {message}.*exclude"):
         fk.FrameRegularizer(model, merge_adapters=kind == "lora")
     assert fk.FrameRegularizer(model, merge_adapters=True, exclude="0").names == ["1"]
+
+
+def test_attention_with_an_adapter_can_be_excluded():
+    model = adapt(nn.Sequential(nn.MultiheadAttention(4, 2), nn.Linear(2, 2)), "lora")
+    assert fk.FrameRegularizer(model, merge_adapters=True, exclude="0.*").names == ["1"]
 
 
 def test_an_adapter_that_is_added_later_is_named():
