@@ -15,6 +15,8 @@ namespace fk {
 
 using Index = std::int64_t;
 
+enum Form : int { HINGE_FORM, DISTANCE_FORM, STEP_FORM };  // see Job in job.py
+
 // Where a strided tensor keeps its bank; see Addressing in geometry.py.
 struct Addressing {
   Index group, row, column, taps_at;
@@ -81,6 +83,13 @@ FK_INLINE Hinge<Real> hinge(const LayerRecord& layer, const Gauge<Real>& gauge, 
   return {penalty, twice * (below - above), -twice * (below + above), layer.follows ? by_scale : 0};
 }
 
+// The same in the other forms, whose radius is a sum of squares.
+template <class Real>
+FK_INLINE Hinge<Real> distance(const LayerRecord& layer, Real diagonal, Real radius) {
+  const Real excess = diagonal - Real(layer.lower);
+  return {excess * excess + radius, 2 * excess, 1, 0};
+}
+
 // A layer's part in the total.
 template <class Real>
 struct Term {
@@ -112,6 +121,24 @@ struct Factors {
 template <class Real>
 FK_INLINE Factors<Real> factors_of(const Term<Real>& term, const Hinge<Real>& row) {
   return {2 * term.factor * (row.by_diagonal + term.shift), term.factor * row.by_radius};
+}
+
+// The step adds (a I - b V) W to a group's weights.
+template <class Real>
+struct Step {
+  Real a, b;
+
+  // Here `slope` multiplies a row's other entries themselves.
+  FK_INLINE Factors<Real> factors(Real diagonal) const { return {a - b * diagonal, -b / 2}; }
+};
+
+// From the sum of Hinge::penalty over one group's rows: step_factors of reference.py.
+template <class Real>
+FK_INLINE Step<Real> step_of(const LayerRecord& layer, Real strength, Real squares) {
+  const Real centre = Real(layer.lower);
+  const Real length = strength * std::sqrt(Real(layer.tap_count()) * squares) / (2 * centre);
+  const Real rate = length > 1 ? strength / length : strength;
+  return {rate, rate / centre};
 }
 
 }  // namespace fk

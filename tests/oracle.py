@@ -58,7 +58,7 @@ def random_case(seed):
     )
 
 
-def row_sums(weight, case):
+def row_sums(weight, case, size=torch.abs):
     """The diagonal and the radius, for the Gram rows of one cell of a circular grid."""
     kernel = case.shape[2:]
     stride, dilation = case.per_axis(case.stride), case.per_axis(case.dilation)
@@ -95,7 +95,7 @@ def row_sums(weight, case):
         gram = matrix[outputs] @ matrix.T
         own = torch.nn.functional.one_hot(torch.tensor(outputs), len(matrix)).bool()
         diagonals.append(gram[own])
-        radii.append(gram.masked_fill(own, 0).abs().sum(1))
+        radii.append(size(gram.masked_fill(own, 0)).sum(1))
     return torch.cat(diagonals), torch.cat(radii)
 
 
@@ -124,6 +124,21 @@ def entries_per_row(case):
 
 def log_term(weight, case, bounds):
     return torch.log1p(penalty(weight, case, bounds) / entries_per_row(case))
+
+
+def distances(weight, case, centre):
+    """Of each group's Gram from the centre times the identity, squared."""
+    diagonal, radius = row_sums(weight, case, torch.square)
+    return ((diagonal - centre) ** 2 + radius).view(case.groups, -1).sum(1)
+
+
+def change(weight, case, a, b):
+    """(a I - b V) W, with an a and a b for each group: V W is a quarter of the gradient of |V|²."""
+    weight = weight.detach().cpu().double()
+    _, gradient = value_and_gradient(lambda w: b @ distances(w, case, 0) / 4, weight)
+    return (weight.unflatten(0, (case.groups, -1)).movedim(0, -1) * a).movedim(-1, 0).flatten(
+        0, 1
+    ) - gradient
 
 
 def value_and_gradient(function, weight):

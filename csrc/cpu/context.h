@@ -52,7 +52,14 @@ struct Context {
   double strength = 0;
   double mean_diagonal = 0;  // measured beforehand, for a layer of several units that needs it
 
-  bool wants_gradient() const { return buffers.gradient && layer.gradient_start >= 0; }
+  bool steps() const { return problem.form == STEP_FORM; }
+  bool squares() const { return problem.form != HINGE_FORM; }
+  bool wants_gradient() const { return (buffers.gradient || steps()) && layer.gradient_start >= 0; }
+
+  // A unit has copied all of its weights before it adds a step to any.
+  Real* output() const {
+    return steps() ? const_cast<Real*>(weight) : buffers.gradient + layer.gradient_start;
+  }
 
   void store_row(Index group, Index row, Real diagonal, Real radius) const {
     const Index at = layer.row_start + group * layer.rows + row;
@@ -64,9 +71,7 @@ struct Context {
   Hinge<double> hinge_of(const Gauge<double>& gauge, Index row) const {
     const Real* sums = buffers.sums + layer.row_start + row;
     const double diagonal = sums[0], radius = sums[problem.row_count];
-    const double excess = diagonal - layer.lower;
-    return problem.distance ? Hinge<double>{excess * excess + radius, 2 * excess, 1, 0}
-                            : hinge(layer, gauge, diagonal, radius);
+    return squares() ? distance(layer, diagonal, radius) : hinge(layer, gauge, diagonal, radius);
   }
 
   struct Summary {
@@ -93,6 +98,7 @@ struct Context {
   // amend().
   template <class Take>
   void weigh_rows(Index first, Index groups, Take take) const {
+    if (steps()) return weigh_step(first, groups, take);
     const Summary known = groups == layer.groups ? summary()
                                                  : Summary{gauge_of(layer, mean_diagonal),
                                                            term_of(layer, strength, 0.0, 0.0)};
@@ -104,8 +110,25 @@ struct Context {
           const Real* given = buffers.coefficients + layer.row_start + at;
           factors = {2.0 * given[0], given[problem.row_count]};
         }
-        take(group, row, Real(factors.own), Real((problem.distance ? 2 : 1) * factors.slope));
+        take(group, row, Real(factors.own), Real((squares() ? 2 : 1) * factors.slope));
       }
+  }
+
+  template <class Take>
+  void weigh_step(Index first, Index groups, Take take) const {
+    for (Index group = 0; group < groups; ++group) {
+      const Index start = (first + group) * layer.rows;
+      double sum = 0;
+      for (Index row = 0; row < layer.rows; ++row) sum += hinge_of({}, start + row).penalty;
+      Step<double> step = step_of(layer, strength, sum);
+      for (Index row = 0; row < layer.rows; ++row) {
+        const Index at = layer.row_start + start + row;
+        if (const Real* given = buffers.coefficients)
+          step = {given[at], given[problem.row_count + at]};
+        const Factors<double> factors = step.factors(buffers.sums[at]);
+        take(group, row, Real(factors.own), Real(factors.slope));
+      }
+    }
   }
 
   // Every weight lies in one row, so the diagonals add up to its squared norm. Like amend(), this
@@ -153,8 +176,9 @@ struct Context {
 };
 
 // Copies between tile[line][lane] and tensor[offsets[line] + lane * stride]: into the tile if the
-// tensor is const, else out of it. Padding lines are skipped, as are lanes from `lanes` on.
-template <class Real, class Element>
+// tensor is const, else out of it, or with ADD onto it. Padding lines are skipped, as are lanes
+// from `lanes` on.
+template <bool ADD, class Real, class Element>
 void move(Real* tile, Index line_stride, Index lane_stride, Element* tensor, Index stride,
           const Index* offsets, Index lines, Index lanes) {
   constexpr bool READ = std::is_const_v<Element>;
@@ -172,17 +196,19 @@ void move(Real* tile, Index line_stride, Index lane_stride, Element* tensor, Ind
     if (run == N)
       for (; lane < whole; lane += N) {
         if constexpr (READ) transpose<Real>(other + lane * stride, stride, own + lane, line_stride);
-        else transpose<Real>(own + lane, line_stride, other + lane * stride, stride);
+        else transpose<Real, ADD>(own + lane, line_stride, other + lane * stride, stride);
       }
     else if (run == 1 && stride == 1)
       for (; lane < whole; lane += N) {
         if constexpr (READ) store(own + lane, load<Real>(other + lane));
-        else store(other + lane, load(own + lane));
+        else
+          store(other + lane, ADD ? load<Real>(other + lane) + load(own + lane) : load(own + lane));
       }
     for (Index i = 0; i < run; ++i)
 #pragma GCC unroll 4
       for (Index l = lane; l < lanes; ++l) {
         if constexpr (READ) own[i * line_stride + l * lane_stride] = other[i + l * stride];
+        else if constexpr (ADD) other[i + l * stride] += own[i * line_stride + l * lane_stride];
         else other[i + l * stride] = own[i * line_stride + l * lane_stride];
       }
     line += run;

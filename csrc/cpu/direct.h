@@ -42,12 +42,12 @@ class Direct {
   using V = Vector<Real>;
   static constexpr Index N = LANES<Real>;
 
-  template <class Element>
+  template <bool ADD = false, class Element>
   void move_row(Index i, V* row, Element* tensor, const Addressing& at) {
     context.locate(at, i % layer.row_phases, 0, layer.columns, offsets);
-    move(reinterpret_cast<Real*>(row), N, 1,
-         tensor + group * at.group + i / layer.row_phases * at.row, at.group, offsets, row_size,
-         lanes);
+    move<ADD>(reinterpret_cast<Real*>(row), N, 1,
+              tensor + group * at.group + i / layer.row_phases * at.row, at.group, offsets,
+              row_size, lanes);
   }
 
   void sum_row(Index i) {
@@ -67,8 +67,8 @@ class Direct {
       V pair = {};
       for (Index lag = 0; lag < lags; ++lag) {
         const V entry = z[lag];
-        pair += context.problem.distance ? entry * entry : magnitude<Real>(entry);
-        if (!context.problem.distance) z[lag] = entry > 0 ? V{} + 1 : entry < 0 ? V{} - 1 : V{};
+        pair += context.squares() ? entry * entry : magnitude<Real>(entry);
+        if (!context.squares()) z[lag] = entry > 0 ? V{} + 1 : entry < 0 ? V{} - 1 : V{};
       }
       radius += pair;
     }
@@ -95,7 +95,8 @@ class Direct {
           for (Index t = 0; t < taps; ++t) gradient[c + t] += shifted[-positions[t]] * right;
         }
     }
-    move_row(i, gradient, context.buffers.gradient + layer.gradient_start, layer.gradient);
+    if (context.steps()) move_row<true>(i, gradient, context.output(), layer.gradient);
+    else move_row(i, gradient, context.output(), layer.gradient);
   }
 
   const Context<Real>& context;

@@ -22,7 +22,7 @@ struct Problem {
   const Index* order;  // the layers, costliest first
   Index layer_count, row_count;
   bool wide;  // float64
-  bool distance;
+  Form form;
 };
 
 struct Call {

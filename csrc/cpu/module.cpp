@@ -45,7 +45,7 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t start, [[maybe_unused]] I
 class Kernel {
  public:
   Kernel(const std::string& bytes, Index layer_count, Index methods_at, Index row_count,
-         Index gradient_bytes, bool wide, bool distance, const std::string& instruction_set)
+         Index gradient_bytes, bool wide, int form, const std::string& instruction_set)
       : table(bytes.size() / sizeof(Index)), order(layer_count), gradient_bytes(gradient_bytes) {
     for (const auto& [name, candidate] : builds())
       if (name == instruction_set) build = candidate;
@@ -56,7 +56,8 @@ class Kernel {
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(),
                      [&](Index a, Index b) { return methods[a].cost > methods[b].cost; });
-    problem = {table.data(), layers, methods, order.data(), layer_count, row_count, wide, distance};
+    problem = {table.data(), layers,    methods, order.data(),
+               layer_count,  row_count, wide,    Form(form)};
   }
 
   Index layer_workspace(Index layer) const { return build->layer_workspace(problem, layer); }
@@ -92,8 +93,8 @@ PYBIND11_MODULE(_cpu, module) {
     return names;
   });
   py::class_<Kernel>(module, "Kernel", py::module_local())
-      .def(py::init<const std::string&, Index, Index, Index, Index, bool, bool,
-                    const std::string&>())
+      .def(
+          py::init<const std::string&, Index, Index, Index, Index, bool, int, const std::string&>())
       .def("layer_workspace", &Kernel::layer_workspace)
       .def("workspace", &Kernel::workspace)
       .def("run", &Kernel::run);

@@ -75,8 +75,8 @@ FK_INLINE Vector<Real> zip(Vector<Real> a, Vector<Real> b, std::integer_sequence
 #endif
 }
 
-// Transposes a square of LANES by LANES. Moves bits without interpreting them.
-template <class Real>
+// Transposes a square of LANES by LANES. Without ADD, moves bits without interpreting them.
+template <class Real, bool ADD = false>
 FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to_stride) {
   constexpr int N = LANES<Real>;
   constexpr auto lanes = std::make_integer_sequence<int, N>();
@@ -94,7 +94,8 @@ FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to
     for (int i = 0; i < N; ++i) rows[i] = zipped[i];
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < N; ++i) store(to + i * to_stride, rows[i]);
+  for (int i = 0; i < N; ++i)
+    store(to + i * to_stride, ADD ? load<Real>(to + i * to_stride) + rows[i] : rows[i]);
 }
 
 }  // namespace

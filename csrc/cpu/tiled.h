@@ -25,7 +25,7 @@ class Tiled {
         taps(layer.tap_count()),
         lags(layer.lags()),
         points(context.method.points[0] * context.method.points[1] * context.method.points[2]),
-        words(context.problem.distance ? lags : ceil_div(lags, SIGNS_PER_WORD)),
+        words(context.squares() ? lags : ceil_div(lags, SIGNS_PER_WORD)),
         block(min(BLOCK, round_up(rows, N))),
         blocks(ceil_div(rows, block)),
         padded(blocks * block),
@@ -103,15 +103,15 @@ class Tiled {
   Real* signs_at(Index b, Index row) const { return signs + (b * padded + row) * words * block; }
 
   // Moves some columns of block b between a tensor and tile[column][tap][lane].
-  template <class Element>
+  template <bool ADD = false, class Element>
   void move_strip(Real* tile, Index b, Index column, Index count, Element* tensor,
                   const Addressing& at) {
     const Index phases = layer.row_phases;
     for (Index lane = 0; lane < min(phases, height(b)); ++lane) {
       const Index row = b * block + lane;
       context.locate(at, row % phases, column, count, offsets);
-      move(tile + lane, block, phases, tensor + group * at.group + row / phases * at.row, at.row,
-           offsets, count * taps, ceil_div(height(b) - lane, phases));
+      move<ADD>(tile + lane, block, phases, tensor + group * at.group + row / phases * at.row,
+                at.row, offsets, count * taps, ceil_div(height(b) - lane, phases));
     }
   }
 
@@ -215,7 +215,7 @@ class Tiled {
     const Real by_sum = Real(context.method.dead_sums);
     for (Index lane = 0; lane < lanes; lane += N) {
       V sum = {};
-      if (context.problem.distance) {
+      if (context.squares()) {
         for (Index lag = 0; lag < lags; ++lag) {
           const V entry = load(z + lag * block + lane);
           sum += entry * entry;
@@ -283,7 +283,7 @@ class Tiled {
       Real* out = z + lags / 2 * (block - step) + lane;
       for (Index word = 0; word < words; ++word) {
         const V stored = load(in + word * block + lane);
-        if (context.problem.distance) {
+        if (context.squares()) {
           store(out + word * step, slope * stored);
           continue;
         }
@@ -335,15 +335,17 @@ class Tiled {
       for (Index c = 0; taps > 1 && c < size; ++c)
         collect.apply(tile + c * block, gradient_plane, entries + c * taps * block, block, lanes,
                       spare);
-      move_strip(taps == 1 ? tile : entries, b, first + column, size,
-                 context.buffers.gradient + layer.gradient_start, layer.gradient);
+      if (taps > 1) tile = entries;
+      if (context.steps())
+        move_strip<true>(tile, b, first + column, size, context.output(), layer.gradient);
+      else move_strip(tile, b, first + column, size, context.output(), layer.gradient);
     }
   }
 
   const Context<Real>& context;
   const LayerRecord& layer;
   const Index rows, columns, taps, lags, points;
-  const Index words;  // that hold the signs of one pair of rows; with `distance`, z itself
+  const Index words;  // that hold the signs of one pair of rows; in the forms that square, z itself
   const Index block, blocks, padded;
   const Index strip;  // columns moved at a time
   const Index* const partner;

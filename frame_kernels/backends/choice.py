@@ -31,8 +31,8 @@ class Backend(NamedTuple):
 BACKENDS = {  # best first
     "triton": Backend("gpu.triton_launch", "cuda", ("hinge",)),
     "cuda": Backend("gpu.cuda", "cuda", ("hinge",)),
-    "cpu": Backend("cpu", "cpu", ("hinge", "distance")),
-    "torch": Backend("pytorch.launch", None, ("hinge", "distance")),
+    "cpu": Backend("cpu", "cpu", ("hinge", "distance", "step")),
+    "torch": Backend("pytorch.launch", None, ("hinge", "distance", "step")),
 }
 
 

@@ -4,7 +4,7 @@ import math
 import os
 import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from frame_kernels.backends import native
 from frame_kernels.backends.records import Addresses, Table, buffer_addresses, three_axes, words
 from frame_kernels.backends.transforms import dead_zone, point_count, transform
 from frame_kernels.core.geometry import Bank
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan, check_workspace, round_up
 
 _KEPT_WORKSPACE = 256 << 20  # bytes for every 8 threads; a larger one is freed after each call
@@ -69,7 +70,7 @@ def prepare(plan: Plan) -> Launch:
         plan.row_count,
         plan.gradient_size * plan.real.itemsize,
         plan.real == torch.float64,
-        plan.form == "distance",
+        get_args(Form).index(plan.form),
         instruction_set(),
     )
     for index, layer in enumerate(plan.layers):

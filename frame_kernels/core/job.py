@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from frame_kernels.core.geometry import Geometry
 
 BackendName = Literal["auto", "triton", "cuda", "cpu", "torch"]
-Form = Literal["hinge", "distance"]
+Form = Literal["hinge", "distance", "step"]  # in the order of ``enum Form`` in csrc/plan.h
 
 
 class Bounds(NamedTuple):
@@ -58,6 +58,9 @@ class Job(NamedTuple):
 
     In the form "distance" a radius sums squares in place of magnitudes, and R is the rows' mean
     of ``(diagonal - lower)**2 + radius``: the squared distance of the Gram from ``lower * I``.
+
+    The form "step" has the same sums, and in place of a gradient it adds ``(a I - b V) W`` to each
+    weight: see `reference.step_factors`. Its output is "layers".
     """
 
     specs: tuple[LayerSpec, ...]

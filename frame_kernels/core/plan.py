@@ -32,8 +32,8 @@ class LayerPlan(NamedTuple):
     ceiling: bool
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    gradient_strides: tuple[int, ...]
-    gradient_start: int  # in the flat gradient; -1 if none is wanted
+    gradient_strides: tuple[int, ...]  # in the form "step", the weight's own
+    gradient_start: int  # in the flat gradient; -1 if none is wanted; 0 in the form "step"
     row_start: int  # in the row sums
 
     @property
@@ -52,7 +52,7 @@ class Buffers(NamedTuple):
     penalties: Tensor  # [layers]: R
     sums: Tensor  # [2, rows]: diagonal, radius
     gradient: Tensor | None  # flat: of the total, or of sum(coefficients * sums)
-    coefficients: Tensor | None  # [2, rows]
+    coefficients: Tensor | None  # [2, rows]; in the form "step", each row's group's a and b
 
 
 Launch = Callable[[Sequence[Tensor], Buffers, float], None]
@@ -126,7 +126,7 @@ def check_size(label: str, bank: Bank, dtype: torch.dtype) -> None:
 
 def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Plan:
     """Lays out checked `weights`; `wanted` says which of them need a gradient."""
-    dtype = weights[0].dtype
+    dtype, steps = weights[0].dtype, job.form == "step"
     layers = []
     rows = elements = 0
     for spec, weight, want in zip(job.specs, weights, wanted, strict=True):
@@ -141,11 +141,11 @@ def make_plan(job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> Pl
                 *share_of(job, spec, bank),
                 tuple(weight.shape),
                 weight.stride(),
-                torch.empty_like(weight, device="meta").stride(),
+                (weight if steps else torch.empty_like(weight, device="meta")).stride(),
                 elements if want else -1,
                 rows,
             )
         )
         rows += bank.groups * bank.rows
-        elements += round_up(weight.numel(), GRADIENT_BLOCK) if want else 0
+        elements += round_up(weight.numel(), GRADIENT_BLOCK) if want and not steps else 0
     return Plan(tuple(layers), weights[0].device, dtype, job.form, rows, elements)

@@ -1,12 +1,15 @@
 """What the user's settings let PyTorch do to float32."""
 
+from typing import Any
+
 import torch
 
 
-def products_are_rounded(device: torch.device) -> bool:
-    """Whether PyTorch may multiply float32 in TF32 or bfloat16."""
+def products_are_rounded(device: torch.device, convolutions: bool = True) -> bool:
+    """Whether PyTorch may multiply float32 matrices, or convolve them, in TF32 or bfloat16."""
+    backends: Any = torch.backends
     settings = {
-        "cuda": [torch.backends.cuda.matmul, torch.backends.cudnn.conv],  # type: ignore[attr-defined]
-        "cpu": [torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv],  # type: ignore[attr-defined]
-    }
-    return any(s.fp32_precision in ("tf32", "bf16") for s in settings.get(device.type, []))
+        "cuda": [backends.cuda.matmul, backends.cudnn.conv],
+        "cpu": [backends.mkldnn.matmul, backends.mkldnn.conv],
+    }.get(device.type, [])
+    return any(x.fp32_precision in ("tf32", "bf16") for x in settings[: 1 + convolutions])

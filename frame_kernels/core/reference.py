@@ -41,7 +41,7 @@ def row_sums(bank: Tensor, form: Form = "hinge") -> Tensor:
     _, rows, _, lags = z.shape
     centre = torch.arange(lags, device=z.device) == lags // 2
     z = z.masked_fill(torch.eye(rows, dtype=torch.bool, device=z.device)[..., None] & centre, 0)
-    radius = (z.square() if form == "distance" else z.abs()).sum((2, 3))
+    radius = (z.abs() if form == "hinge" else z.square()).sum((2, 3))
     return torch.stack([bank.flatten(2).square().sum(2), radius]).flatten(1)
 
 
@@ -73,9 +73,22 @@ def hinge(
     diagonal: Tensor, radius: Tensor, bounds: Bounds, form: Form = "hinge", follows: bool = False
 ) -> Tensor:
     """Each row's penalty. R is their mean."""
-    if form == "distance":
+    if form != "hinge":
         return (diagonal - bounds.lower).square() + radius
     return excess_of(diagonal, radius, bounds, follows).squares()
+
+
+def step_factors(
+    squares: Tensor, centre: float, taps: int, strength: float
+) -> tuple[Tensor, Tensor]:
+    """Each group's (a, b), where none are given: for a strength of 1/2, a Newton-Schulz step.
+
+    `squares` is the squared distance of its Gram from ``centre * I``. The step applies a matrix
+    whose norm is at most ``b * sqrt(taps * squares)``, so far from the centre it is shortened to
+    keep that at 2, past which it could diverge.
+    """
+    rate = strength / (strength * (taps * squares).sqrt() / (2 * centre)).clamp(min=1)
+    return rate, rate / centre
 
 
 def weighted(penalty: Tensor, share: float, pull: float, ceiling: bool) -> Tensor:

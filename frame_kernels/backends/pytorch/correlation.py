@@ -22,6 +22,7 @@ class Scratch:
     """Arrays that one layer after another reuses, since fresh memory is slow on the CPU."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype = dtype
         self._none = torch.empty(0, dtype=dtype, device=device)
         self._arrays: dict[str, Tensor] = {}
 

@@ -10,6 +10,7 @@ from frame_kernels.backends.transforms import dead_zone
 from frame_kernels.core import reference
 from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
+from frame_kernels.core.precision import products_are_rounded
 
 
 def check(device: torch.device) -> None:
@@ -18,13 +19,17 @@ def check(device: torch.device) -> None:
 
 def prepare(plan: Plan) -> Launch:
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        dtype = torch.float64 if _products_are_rounded(plan.device) else plan.real
+        # Interpolation would magnify that rounding.
+        dtype = (
+            torch.float64
+            if products_are_rounded(plan.device, convolutions=plan.device.type == "cpu")
+            else plan.real
+        )
         scratch = Scratch(dtype, plan.device)
         with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
             buffers.total.zero_()
             for index, (layer, weight) in enumerate(zip(plan.layers, weights, strict=True)):
-                bank = layer.bank.gather(weight.to(dtype))
-                penalty = _run_layer(layer, bank, plan.form, buffers, strength, scratch)
+                penalty = _run_layer(layer, weight, plan.form, buffers, strength, scratch)
                 buffers.penalties[index] = penalty
                 value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
                 buffers.total.add_(value, alpha=strength)
@@ -32,26 +37,17 @@ def prepare(plan: Plan) -> Launch:
     return launch
 
 
-def _products_are_rounded(device: torch.device) -> bool:
-    """Whether PyTorch may multiply float32 in TF32 or bfloat16, which interpolation magnifies."""
-    settings = {
-        "cuda": [torch.backends.cuda.matmul],
-        "cpu": [torch.backends.mkldnn.matmul, torch.backends.mkldnn.conv],  # type: ignore[attr-defined]
-    }
-    return any(s.fp32_precision in ("tf32", "bf16") for s in settings.get(device.type, []))
-
-
 def _run_layer(
     layer: LayerPlan,
-    bank: Tensor,
+    weight: Tensor,
     form: Form,
     buffers: Buffers,
     strength: float,
     scratch: Scratch,
 ) -> Tensor:
-    """Writes the layer's row sums and gradient, and returns its R."""
-    distance = form == "distance"
-    correlated = correlation(bank, scratch)
+    """Writes the layer's row sums and its gradient or step, and returns its R."""
+    distance = form != "hinge"
+    correlated = correlation(layer.bank.gather(weight.to(scratch.dtype)), scratch)
     z = correlated.gram()  # [lag, group, i, j]
     centre = z[0].diagonal(dim1=1, dim2=2)
     diagonal = centre.clone()  # [group, i]
@@ -66,6 +62,17 @@ def _run_layer(
     rows = slice(layer.row_start, layer.row_start + diagonal.numel())
     buffers.sums[:, rows] = torch.stack([diagonal, radius]).flatten(1)
     penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, form)
+    if form == "step":
+        squares = reference.hinge(diagonal, radius, layer.bounds, form).sum(1, keepdim=True)
+        a, b = reference.step_factors(squares, layer.bounds.lower, layer.bank.tap_count, strength)
+        if buffers.coefficients is not None:
+            a, b = buffers.coefficients[:, rows].to(z).unflatten(1, diagonal.shape)
+        z *= -b[..., None]
+        centre.copy_(a - b * diagonal)
+        change = torch.empty_like(weight)
+        layer.bank.scatter(correlated.adjoint(z), change)
+        weight.add_(change)
+        return penalty
     if buffers.gradient is None or layer.gradient_start < 0:
         return penalty
     scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
@@ -95,7 +102,7 @@ def _hinge(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """R, and half the derivatives of the rows' summed penalties by each diagonal and radius."""
     bounds = layer.bounds
-    if form == "distance":
+    if form != "hinge":
         penalty = reference.hinge(diagonal, radius, bounds, form).mean()
         return penalty, diagonal - bounds.lower, torch.full_like(radius, 0.5)
     below, above, unit = excess = reference.excess_of(diagonal, radius, bounds, layer.follows)

@@ -1,0 +1,24 @@
+"""Runs a job of the form "step", which writes its weights in place."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from frame_kernels.core.job import Job
+from frame_kernels.runtime.parts import parts_of
+
+NEWTON_SCHULZ = 0.5
+
+
+def step(job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] | None = None) -> None:
+    """One launch for each device and dtype, with no host sync.
+
+    The weights are plain float32 or float64 tensors that overlap neither themselves nor each other.
+    `factors` has each layer's ``[2, rows]`` of a and b; with none, it is a Newton-Schulz step.
+    """
+    for part in parts_of(job, weights, (True,) * len(weights)):
+        assert part.program is not None
+        given = torch.cat([factors[i] for i in part.indices], 1) if factors else None
+        own = [weights[i] for i in part.indices]
+        part.program.step(own, NEWTON_SCHULZ, given)
