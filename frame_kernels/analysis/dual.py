@@ -32,7 +32,7 @@ def reconstruct(layer: nn.Module, output: Tensor, input_size: Size | None = None
     if not isinstance(output, Tensor) or not output.is_floating_point():
         kind = output.dtype if isinstance(output, Tensor) else type(output).__name__
         raise TypeError(f"output must be a floating-point tensor, not {kind}.")
-    running = read_layer(layer)
+    running = read_layer(layer, evaluating=False)
     if running.doubt:
         running.vouched([], "Copy its weight into a plain layer, if that computes the same.")
     device = torch.device("cpu") if output.is_mps else output.device  # which has no float64

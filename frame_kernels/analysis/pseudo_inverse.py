@@ -77,6 +77,12 @@ class PseudoInverse:
         gram = functools.partial(self.gram, filters)
         if proved.lower <= 0:
             proved = solvers.probe(gram, self._smaller_side().to(self.device))
+        if proved.lower <= 0:
+            raise NotAFrameError(
+                f"{self.label} is not a frame at this size, or too ill-conditioned to invert: "
+                f"{solvers.ITERATIONS} steps do not recover a random input from its output. "
+                "project_ and a padding that keeps the lower bound make it one."
+            )
         return self._iterative(gram, proved)
 
     def _use(self, dtype: torch.dtype) -> Tensor:

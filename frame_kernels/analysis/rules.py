@@ -80,9 +80,7 @@ def _fixed(operation: Operation) -> Flow:
 
 @rule("clone alias detach contiguous _to_copy to type_as lift_fresh_copy")
 def _same(operation: Operation) -> Flow:
-    flow = operation["input"]
-    if not isinstance(flow, Flow):
-        raise NoRule("has no rule where its input is constant")
+    flow: Flow = operation["input"]
     return flow
 
 
@@ -135,15 +133,30 @@ def _product(operation: Operation) -> Flow:
     return operation.only().scaled(scale if operation.name == "mul" else 1 / scale, operation.shape)
 
 
+@rule("addcmul")
+def _affine(operation: Operation) -> Flow:
+    """With constants for all but one of its factors."""
+    name, other = ("tensor1", "tensor2")[:: 1 if isinstance(operation["tensor1"], Flow) else -1]
+    flow = operation.only(name)
+    return flow.scaled(_tensor(operation[other]) * operation["value"], operation.shape)
+
+
+@rule("linalg_vector_norm")
+def _norm(operation: Operation) -> Flow:
+    if operation["ord"] < 2:
+        raise NoRule("has no rule below the Euclidean norm")
+    return operation.only().times(1.0)
+
+
 @rule("_native_batch_norm_legit_no_training batch_norm cudnn_batch_norm instance_norm")
-@rule("_native_batch_norm_legit layer_norm group_norm")
+@rule("_native_batch_norm_legit layer_norm group_norm rms_norm")
 def _normalisation(operation: Operation) -> Flow:
     flow, given = operation.only(), operation.arguments
     gain = _tensor(1 if given["weight"] is None else given["weight"])
     epsilon = given["eps" if "eps" in given else "epsilon"]
     if given.get("running_var") is None or given.get("training") or given.get("use_input_stats"):
-        if not epsilon > 0:
-            raise NoRule("divides by a deviation that can be 0")
+        if not (epsilon and epsilon > 0):
+            raise NoRule("has no positive eps of its own, and so no finite constant")
         return flow.times(gain.abs().max().item() / math.sqrt(epsilon))
     scale = gain / (_tensor(given["running_var"]) + epsilon).sqrt()
     return flow.scaled(scale.reshape(-1, *[1] * (len(flow.shape) - 2)), operation.shape)

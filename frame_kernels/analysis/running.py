@@ -13,6 +13,7 @@ from frame_kernels.core.geometry import spans
 from frame_kernels.core.modules import padding_of
 from frame_kernels.model.behaviour import doubt_about
 from frame_kernels.model.layer import Layer
+from frame_kernels.model.rehearsal import rehearsal
 from frame_kernels.model.selection import find_layers
 
 Size = int | Sequence[int]
@@ -25,12 +26,19 @@ class RunningLayer(NamedTuple):
     doubt: str  # why nothing is known of what it computes; empty if something is
 
     @classmethod
-    def of(cls, layer: Layer) -> "RunningLayer":
-        with torch.no_grad():
+    def of(cls, layer: Layer, evaluating: bool = True) -> "RunningLayer":
+        """With its weight of eval mode, or else of the mode that it is in."""
+        with (
+            rehearsal(layer.outermost)
+            if evaluating and layer.parameter() is None
+            else torch.no_grad()
+        ):
             weight = layer.weight()
             operator = Operator.of(layer.whole(weight), layer.geometry, layer.label)
         padding = padding_of(layer.module, spans(operator.bank, layer.geometry))
         doubt = doubt_about(layer.module, weight)
+        if layer.adapter is not None:
+            doubt = "an adapter wraps it"
         if not operator.is_finite():
             doubt = "a non-finite weight"
         return cls(layer, operator, Borders(operator.bank, layer.geometry, padding), doubt)
@@ -58,7 +66,7 @@ class RunningLayer(NamedTuple):
         return axes
 
 
-def read_layer(module: nn.Module) -> RunningLayer:
+def read_layer(module: nn.Module, evaluating: bool = True) -> RunningLayer:
     """Raises unless `module` is one layer, with a finite weight."""
     if not isinstance(module, nn.Module):
         raise TypeError(
@@ -71,7 +79,7 @@ def read_layer(module: nn.Module) -> RunningLayer:
             f"{type(module).__name__} is not a single layer; pass one of its layers, such as "
             f"{found.name!r}, or use frame_report for all of them."
         )
-    running = RunningLayer.of(found)
+    running = RunningLayer.of(found, evaluating)
     running.operator.check_finite(found.label)
     return running
 

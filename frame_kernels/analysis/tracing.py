@@ -9,6 +9,7 @@ from torch.fx.node import map_aggregate
 
 from frame_kernels.analysis.flow import Flow
 from frame_kernels.analysis.rules import RESHAPES, RULES, NoRule, Operation
+from frame_kernels.core.validation import DTYPES
 from frame_kernels.model.graph import place_of
 
 _SHAPE_ONLY = {"zeros_like", "ones_like", "empty_like", "full_like", "_assert_tensor_metadata"}
@@ -47,8 +48,8 @@ class _Tracer(fx.Interpreter):
         if node.op != "call_function":
             return super().run_node(node)
         name = getattr(node.target, "overloadpacket", node.target).__name__  # type: ignore[union-attr]
-        if name == "copy_":  # the graph's last act, which would update a buffer or an input
-            return None
+        if name == "copy_":  # the graph's last act, which would update a buffer
+            return self.fetch_args_kwargs_from_env(node)[0][1]
         try:
             return self._call(node, name)
         except NoRule as error:
@@ -71,6 +72,8 @@ class _Tracer(fx.Interpreter):
             zeros = torch.zeros(like.shape, dtype=like.dtype, device=like.device)
             return None if name.startswith("_assert") else target(zeros, *args[1:], **kwargs)
         result = node.meta.get("val")
+        if name == "type_as" and isinstance(args[0], Tensor):
+            return args[0].to(node.meta["val"].dtype)
         first = result[0] if isinstance(result, (tuple, list)) else result
         if name not in RULES and target is not operator.getitem:
             raise NoRule("has no rule")
@@ -78,6 +81,8 @@ class _Tracer(fx.Interpreter):
             if not node.users:
                 return None
             raise NoRule("gives integers or truth values, which jump")
+        if first.dtype not in DTYPES or target is torch.ops.aten.view.dtype:
+            raise NoRule(f"turns its input into {first.dtype}, which jumps")
         if target is operator.getitem:
             return self._part(node, args[0], args[1], tuple(first.shape))
 
@@ -89,6 +94,8 @@ class _Tracer(fx.Interpreter):
         assert named is not None
         operation = Operation(name, named.kwargs, tuple(first.shape), run)
         flow = RULES[name](operation)
+        if any(flow is source for source in operation.flows()) and flow.shape != operation.shape:
+            flow = flow.times(1.0)  # broadcasting has added axes
         if not any(flow is source for source in operation.flows()):
             module, kind = place_of(node)
             flow.shape, flow.name = operation.shape, flow.name or module

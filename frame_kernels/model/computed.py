@@ -63,16 +63,6 @@ def isolated(
     return _past_the_cache(lambda: read(stand_in))
 
 
-def call_in_eval_mode(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Not through ``eval()``, whose overrides can merge or freeze weights.
-
-    Parametrizations work on copies of their tensors, as some iterate in eval mode too.
-    """
-    lists = [part for part in module.modules() if isinstance(part, parametrize.ParametrizationList)]
-    guarded = dict.fromkeys(part for steps in lists for part in steps.modules())
-    return _meanwhile(lambda: module(*args, **kwargs), module, False, guarded, torch.clone)
-
-
 def _meanwhile(
     call: Callable[[], Any],
     module: nn.Module,

@@ -1,14 +1,15 @@
 """What a forward pass on an example input shows of a model."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
+from torch.utils import _pytree as pytree
 
 from frame_kernels.core.modules import CONVOLUTIONS
+from frame_kernels.model.rehearsal import rehearsal
 
 
 class Call(NamedTuple):
@@ -25,29 +26,6 @@ def arguments_of(example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return example if isinstance(example, tuple) else (example,), {}
 
 
-@contextlib.contextmanager
-def rehearsal(model: nn.Module) -> Iterator[None]:
-    """Eval mode with no gradient. Afterwards attributes and buffers are as they were.
-
-    Not through ``eval()``, whose overrides can merge or freeze weights.
-    """
-    modes = [(module, module.training) for module in model.modules()]
-    # A lazy module must keep what its first call makes of it.
-    states = [(x, dict(vars(x))) for x, _ in modes if not isinstance(x, LazyModuleMixin)]
-    try:
-        for module, _ in modes:
-            module.training = False
-        for module, _ in states:
-            module._buffers = {k: x if x is None else x.clone() for k, x in module._buffers.items()}
-        with torch.no_grad():
-            yield
-    finally:
-        for module, state in states:
-            module.__dict__ = state
-        for module, training in modes:
-            module.training = training
-
-
 def convolution_calls(model: nn.Module, example: Any) -> dict[nn.Module, list[Call]]:
     """Every call that each convolution gets in one forward pass."""
     calls: dict[nn.Module, list[Call]] = {}
@@ -57,7 +35,7 @@ def convolution_calls(model: nn.Module, example: Any) -> dict[nn.Module, list[Ca
         if isinstance(x, Tensor) and isinstance(y, Tensor):
             calls.setdefault(module, []).append(Call((*x.shape[-axes:],), (*y.shape[-axes:],)))
 
-    args, kwargs = arguments_of(example)
+    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, arguments_of(example))
     with contextlib.ExitStack() as hooks, rehearsal(model):
         for module in model.modules():
             if isinstance(module, CONVOLUTIONS):

@@ -1,33 +1,43 @@
 """A model in eval mode as a graph of ATen operations, none of which writes in place."""
 
 import contextlib
-import functools
 import io
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch.nn.utils.parametrize import ParametrizationList
 from torch.utils import _pytree as pytree
 
 from frame_kernels.core.modules import PARALLEL, PARALLEL_WRAPPED, WRAPPED
 from frame_kernels.core.validation import is_sharded
-from frame_kernels.model.example import arguments_of, rehearsal
+from frame_kernels.model.example import arguments_of
+from frame_kernels.model.rehearsal import rehearsal
+from frame_kernels.model.stated import stand_in
 
 
-@torch.library.custom_op("frame_kernels::stated", mutates_args=())
-def stated(inputs: list[Tensor], like: Tensor, constant: float) -> Tensor:
-    """Stands in a graph for one output of a module whose Lipschitz constant is given."""
-    return torch.zeros_like(like)
+class _OnCopies(nn.Module):
+    """Export cannot follow a model that writes its own input."""
 
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
 
-stated.register_fake(lambda inputs, like, constant: torch.empty_like(like))
+    def forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
+        return self.model(*args, **kwargs)
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
     for name in [*WRAPPED, *[PARALLEL_WRAPPED] * isinstance(model, PARALLEL)]:
-        if inner := model._modules.get(name):
+        if (inner := model._modules.get(name)) is not None:
+            if model._forward_hooks or model._forward_pre_hooks:
+                raise ValueError(
+                    f"the {type(model).__name__} around the model has a forward hook, which cannot "
+                    "be traced there; register it on the model inside."
+                )
             return unwrapped(inner)
     return model
 
@@ -38,66 +48,34 @@ def graph_of(
     """The graph for the example's shapes, and its inputs. `constants`' modules become `stated`."""
     if any(map(is_sharded, model.parameters())):
         raise ValueError("the model is sharded; load its full state dict into a plain copy.")
-    args, kwargs = arguments_of(example)
+    # Copies, or export would take a tensor that is passed twice for one input.
+    inputs = pytree.tree_map_only(Tensor, lambda x: x.detach().clone(), arguments_of(example))
+    outer = _OnCopies(model)
     with rehearsal(model), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of attributes that forward assigns, which are restored
+        for steps in model.modules():
+            if isinstance(steps, ParametrizationList):  # whose loops and writes export may refuse
+                steps.forward = steps().detach  # type: ignore[method-assign]
         if constants:
-            _stand_in(model, args, kwargs, constants)
+            stand_in(constants, lambda: outer(*pytree.tree_map_only(Tensor, _watched, inputs)))
         try:
             with contextlib.redirect_stderr(io.StringIO()):  # a failure prints its partial graph
-                program = torch.export.export(model, args, kwargs, strict=False)
+                program = torch.export.export(outer, inputs, strict=False)
                 graph = program.run_decompositions({}).module(check_guards=False)
         except Exception as error:  # the model's own code runs here, and can raise anything
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(
                 f"torch.export cannot trace the model on this example ({type(error).__name__}: "
-                f"{cause}). If a module branches on its input's values, name it in constants."
+                f"{cause}). If one module is the cause, give its bound in constants."
             ) from error
-    return graph, pytree.tree_leaves((args, kwargs))
+    return graph, pytree.tree_leaves(inputs)
 
 
 def place_of(node: fx.Node) -> tuple[str, str]:
     """The name and the class of the innermost module that made `node`."""
     name, kind = [("", ""), *node.meta.get("nn_module_stack", {}).values()][-1]
-    return ".".join(x for x in name.split(".") if x not in WRAPPED), kind.rpartition(".")[2]
+    return ".".join(x for x in name.split(".")[1:] if x not in WRAPPED), kind.rpartition(".")[2]
 
 
-def _stand_in(
-    model: nn.Module, args: Any, kwargs: Any, constants: Mapping[nn.Module, float]
-) -> None:
-    """Runs the model to learn these modules' outputs, and then replaces their forward."""
-    outputs: dict[nn.Module, list[Any]] = {module: [] for module in constants}
-
-    def record(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        inputs = _tensors((args, kwargs))
-        versions = [x._version for x in inputs]
-        output = forward(*args, **kwargs)
-        changed = [x for x, version in zip(inputs, versions, strict=True) if x._version != version]
-        if any(x is not output or x is not inputs[0] for x in changed):
-            raise ValueError(
-                f"{type(module).__name__} changes its input, so no constant covers it."
-            )
-        outputs[module].append((output, bool(changed)))
-        return output
-
-    def replay(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        inputs, (output, in_place) = _tensors((args, kwargs)), outputs[module].pop(0)
-
-        def stand_in(y: Tensor) -> Any:
-            like = torch.empty(y.shape, dtype=y.dtype, device=y.device)
-            return stated(inputs, like, constants[module])
-
-        result = pytree.tree_map_only(Tensor, stand_in, output)
-        return inputs[0].copy_(result) if in_place else result
-
-    for module in constants:
-        module.forward = functools.partial(record, module, module.forward)
-    with torch.inference_mode(False), torch.no_grad():  # inference tensors have no version
-        own_args, own_kwargs = pytree.tree_map_only(Tensor, torch.clone, (args, kwargs))
-        model(*own_args, **own_kwargs)
-    for module in constants:
-        module.forward = functools.partial(replay, module)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+def _watched(x: Tensor) -> Tensor:
+    return x.clone().requires_grad_(x.is_floating_point())

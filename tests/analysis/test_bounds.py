@@ -98,7 +98,8 @@ def test_what_cannot_be_vouched_for_is_refused_everywhere(layer, reason):
     row = fk.frame_report(layer, x, bounds=(0, 1e9), method="gershgorin").layers[0]
     assert (row.holds, row.lipschitz, row.condition, row.inside) == ("neither", None, None, False)
     assert reason in row.reason
-    assert fk.unbounded_grid_bounds(layer) == fk.unbounded_grid_bounds(layer.weight)
+    grid, bare = fk.unbounded_grid_bounds(layer), fk.unbounded_grid_bounds(layer.weight)
+    assert grid.upper > 100 * bare.upper if isinstance(layer, StdConv2d) else grid == bare
 
 
 def test_a_global_hook_is_a_doubt_and_hooks_that_compute_the_weight_are_not():

@@ -1,6 +1,7 @@
 import copy
 import math
 import pickle
+import types
 
 import pytest
 import torch
@@ -65,6 +66,24 @@ def hooked():
     return layer
 
 
+class Remembering(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 6)
+        self.register_buffer("last", torch.zeros(1, 4, 6, 6))
+
+    def forward(self, x):
+        self.last = super().forward(x)
+        return self.last
+
+
+class Switching(nn.Linear):
+    """Merges something into its weight when it leaves training, as some adapters do."""
+
+    def train(self, mode=True):
+        self.weight.data *= 10 ** (self.training - mode)
+        return super().train(mode)
+
+
 MEAN, DEVIATION = torch.tensor([[0.5, 0.4, 0.3, 0.2], [0.2, 0.3, 0.4, 0.5]])[..., None, None]
 # Each with the least share of its bound that a Jacobian must reach: near 1 where it is linear.
 MODELS = {
@@ -85,6 +104,15 @@ MODELS = {
     "reflect": (0.45, lambda: nn.Conv2d(4, 3, 3, padding=1, padding_mode="reflect")),
     "own forward": (0.85, lambda: StdConv2d(4, 8, 3, padding=1)),
     "hook": (0.99, hooked),
+    "output kept in a buffer": (0.99, Remembering),
+    "its own switch to eval mode": (0.99, lambda: Switching(6, 6)),
+    "MaxMin of a weight": (
+        0.99,
+        lambda: Net(lambda x, a, b: F.linear(x, b(a.weight)), nn.Linear(6, 4), fk.MaxMin()),
+    ),
+    "an axis gained": (0.99, lambda: Net(lambda x: (x[0] + MEAN[None]).mean(1))),
+    "affine": (0.99, lambda: Net(lambda x: torch.addcmul(MEAN.type_as(x), DEVIATION, x, value=-3))),
+    "norm": (0.99, lambda: Net(lambda x: x.norm(dim=1))),
     "old spectral norm": (0.99, lambda: nn.utils.spectral_norm(nn.Linear(6, 5))),
     "input normalisation": (0.99, lambda: Net(lambda x: (x - MEAN) / DEVIATION)),
     "broadcasts": (0.99, lambda: Net(lambda x: 2 - x[:, :1] * MEAN + MEAN[:, None, None])),
@@ -198,6 +226,8 @@ def test_constants_stand_for_modules_even_if_they_branch_or_write_their_input():
         (lambda x: F.conv1d(torch.ones(4, 4), x), "another argument"),
         (lambda x: 1 / x, "reciprocal .* has no rule"),
         (lambda x: MEAN / x, "divides by a branch"),
+        (lambda x: x.half().view(torch.bfloat16), "jumps"),
+        (lambda x: x.to(torch.float8_e4m3fn).float(), "jumps"),
         (lambda x: x.long().float(), "integers"),
         (lambda x: x.max(1).indices.float(), "integers"),
         (lambda x: x * torch.randn(4), "is random"),
@@ -209,6 +239,53 @@ def test_constants_stand_for_modules_even_if_they_branch_or_write_their_input():
 def test_what_has_no_constant_is_refused_by_name(function, message):
     with pytest.raises(ValueError, match=message):
         fk.lipschitz_bound(nn.Sequential(nn.Identity(), Net(function)), torch.ones(1, 4, 4))
+
+
+def test_a_model_that_writes_its_input_and_its_own_state():
+    class Rude(nn.Linear):
+        def forward(self, x):
+            self.weight.data *= 2
+            self.seen.append(x)
+            x += super().forward(x.relu_())
+            return x
+
+    model, x = nn.Sequential(Rude(4, 4), fk.MaxMin()), -torch.ones(1, 4)
+    model[0].seen, before = [], model[0].weight.clone()
+    fk.frame_report(model, x)
+    assert x.eq(-1).all() and not model[0].seen and torch.equal(model[0].weight, before)
+    model = Net(lambda x, a: x.add_(a(x.relu_())), nn.Linear(4, 4))
+    wanted = 1 + torch.linalg.matrix_norm(model.parts[0].weight, 2).item()
+    assert float(fk.lipschitz_bound(model, x)) == pytest.approx(wanted) and x.eq(-1).all()
+
+
+def keeps_a_skip(x, module):
+    module.function = lambda x: setattr(module, "skip", 10 * x) or x + 0
+    return module(x) + module.skip
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "message"),
+    [
+        (
+            lambda x, m: m(x).x,
+            lambda x: types.SimpleNamespace(x=x + 0),
+            "returns a SimpleNamespace",
+        ),
+        (keeps_a_skip, None, "holds a tensor"),
+        (lambda x, m: (m(x).mul_(10), x)[1], lambda x: x[:], "a view"),
+        (lambda x, m: m(x) + x, lambda x: x.mul_(10) / 10, "changes its input"),
+    ],
+)
+def test_a_constant_does_not_hide_what_its_module_does_on_the_side(outer, inner, message):
+    with pytest.raises(ValueError, match=message):
+        fk.lipschitz_bound(Net(outer, Net(inner)), torch.ones(3), constants={"parts.0": 1})
+
+
+def test_a_hook_on_a_wrapper_is_refused():
+    model = nn.DataParallel(nn.Linear(2, 2))
+    model.register_forward_hook(lambda module, args, y: 10 * y)
+    with pytest.raises(ValueError, match="around the model has a forward hook"):
+        fk.lipschitz_bound(model, torch.ones(2))
 
 
 def test_attention_modules_and_token_inputs_are_refused():
