@@ -23,12 +23,15 @@ from frame_kernels.regularizers.rivals import (
 )
 from frame_kernels.report import figures as _figures
 from frame_kernels.report.build import FrameReport, frame_report
+from frame_kernels.training.constraint import FrameConstraint
+from frame_kernels.training.projection import Projection, ProjectionError, project_
 from frame_kernels.training.tight_init import init_tight_frame_
 
 __all__ = [
     "SRIP",
     "Certificate",
     "FlattenedFrameRegularizer",
+    "FrameConstraint",
     "FrameRegularizer",
     "FrameReport",
     "HypersphericalEnergy",
@@ -36,6 +39,8 @@ __all__ = [
     "MaxMin",
     "NotAFrameError",
     "OrthogonalConvolutions",
+    "Projection",
+    "ProjectionError",
     "WeightOrthogonalization",
     "available_backends",
     "certified_bounds",
@@ -46,6 +51,7 @@ __all__ = [
     "gram_row_sums",
     "init_tight_frame_",
     "lipschitz_bound",
+    "project_",
     "reconstruct",
     "unbounded_grid_bounds",
 ]

@@ -21,7 +21,7 @@ BUDGET = 1e12
 """Floating-point operations for one layer beyond its Gram matrix: about 30 s on two cores."""
 
 _WORST_CONDITION = 1000  # past this, no work goes into a lower bound
-_NEAREST_GOAL = 1e-4  # of the largest eigenvalue: a bound nearer than this is not chased
+_NEAREST_GOAL = 1e-4  # of an eigenvalue: a bound nearer than this is not chased
 _COARSEST = 3.5
 _EPSILON = torch.finfo(torch.float64).eps
 
@@ -166,7 +166,7 @@ class _Search:
         if goal and most <= goal.upper:
             gaps[1] = min(gaps[1], max(goal.upper - most, _NEAREST_GOAL * most))
             if 0 < goal.lower <= least:
-                gaps[0] = min(gaps[0], max(least - goal.lower, _NEAREST_GOAL * most))
+                gaps[0] = min(gaps[0], max(least - goal.lower, _NEAREST_GOAL * least))
         return np.asarray(np.maximum(gaps - 2 * self.rounding, 4 * self.rounding))
 
     def _excess(self, gaps: np.ndarray) -> float:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from frame_kernels.analysis.certificate import BUDGET, Effort
 from frame_kernels.analysis.flow import Flow, LinearMap
-from frame_kernels.core.text import printable, rounded_up
+from frame_kernels.core.text import aligned, printable, rounded_up
 from frame_kernels.core.validation import few
 from frame_kernels.model.maxmin import MaxMin
 
@@ -52,9 +52,7 @@ class LipschitzBound:
             )
             for x in self.factors
         ]
-        a, b, c, d = (max(map(len, column)) for column in zip(*rows, strict=True))
-        lines = [f"{w:{a}}  {x:{b}}  {y:>{c}}  {z:>{d}}" for w, x, y, z in rows]
-        return "\n".join([*lines, f"Lipschitz constant at most {rounded_up(self.value, 4)}"])
+        return f"{aligned(rows, '<<>>')}\nLipschitz constant at most {rounded_up(self.value, 4)}"
 
 
 def lipschitz_bound(

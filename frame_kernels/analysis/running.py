@@ -33,8 +33,11 @@ class RunningLayer(NamedTuple):
             if evaluating and layer.parameter() is None
             else torch.no_grad()
         ):
-            weight = layer.weight()
-            operator = Operator.of(layer.whole(weight), layer.geometry, layer.label)
+            return cls.with_weight(layer, layer.whole(layer.weight()))
+
+    @classmethod
+    def with_weight(cls, layer: Layer, weight: torch.Tensor) -> "RunningLayer":
+        operator = Operator.of(weight, layer.geometry, layer.label)
         padding = padding_of(layer.module, spans(operator.bank, layer.geometry))
         doubt = doubt_about(layer.module, weight)
         if layer.adapter is not None:

@@ -8,7 +8,6 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from frame_kernels.core.modules import CONVOLUTIONS
-from frame_kernels.core.validation import is_sharded
 
 _KNOWN = (nn.Linear, nn.MultiheadAttention, *CONVOLUTIONS)
 _METHODS = ("forward", "_conv_forward", "_output_padding", "__call__", "_call_impl")
@@ -35,7 +34,7 @@ def doubt_about(module: nn.Module, weight: Tensor) -> str:
         return "a forward hook may change its output"
     if registry._global_forward_pre_hooks or registry._global_forward_hooks:
         return "a global forward hook may change its input or output"
-    if type(weight) not in (Tensor, torch.nn.Parameter) and not is_sharded(weight):
+    if type(weight) not in (Tensor, torch.nn.Parameter):
         return f"its weight is a {type(weight).__name__}, which may multiply in its own way"
     return ""
 

@@ -81,17 +81,6 @@ class Layer:
             weight = Gather.apply(weight)
         return weight
 
-    def writable_weight(self) -> Tensor:
-        """`parameter`, or the layer's third of it."""
-        check_weight(self.weight(), self.geometry, self.label)
-        weight = self.parameter()
-        if type(weight) is not nn.Parameter:
-            raise ValueError(
-                f"{self.label} has a computed or sharded weight, which cannot be set; "
-                "initialise it before weight_norm, pruning or sharding, or exclude it."
-            )
-        return weight if self.third is None else weight.chunk(3)[self.third]
-
     def _computed(self) -> Tensor:
         kinds = [parameter.device.type for parameter in self.module.parameters()]
         kind = kinds[0] if kinds else "meta"

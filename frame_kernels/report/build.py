@@ -12,6 +12,7 @@ from torch import nn
 from frame_kernels.analysis.certificate import TOLERANCE, Effort, Method
 from frame_kernels.analysis.network import lipschitz_bound
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName
+from frame_kernels.core.progress import tracked
 from frame_kernels.model.example import convolution_calls
 from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.regularizers.frame import FrameRegularizer
@@ -112,9 +113,6 @@ def frame_report(
         spectra: whether an example input also adds each layer's exact spectrum.
         progress: whether to show a progress bar in a terminal or a notebook.
     """
-    from rich.console import Console
-    from rich.progress import track
-
     regularizer = FrameRegularizer(
         model, bounds, weighting="sum", layers=layers, exclude=exclude, backend=backend
     )
@@ -123,9 +121,7 @@ def frame_report(
         penalties, backends = regularizer.per_layer().tolist(), regularizer.backends
     calls = {} if example_input is None else convolution_calls(model, example_input)
     exact = spectra and example_input is not None
-    console = Console(stderr=True)
-    hidden = not (progress and (console.is_terminal or console.is_jupyter))
-    steps = track(covered, "Analysing layers", console=console, transient=True, disable=hidden)
+    steps = tracked(covered, "Analysing layers", progress)
     reports = [
         layer_report(layer, penalty, spec.bounds, calls.get(layer.module, []), effort, exact)
         for layer, penalty, spec in zip(steps, penalties, regularizer._job.specs, strict=True)

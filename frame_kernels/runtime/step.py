@@ -6,9 +6,14 @@ import torch
 from torch import Tensor
 
 from frame_kernels.core.job import Job
-from frame_kernels.runtime.parts import parts_of
+from frame_kernels.runtime.parts import Part, parts_of
 
 NEWTON_SCHULZ = 0.5
+
+
+def prepare(job: Job, weights: Sequence[Tensor]) -> list[Part]:
+    """Raises if `step` cannot run."""
+    return parts_of(job, weights, (True,) * len(weights))
 
 
 def step(job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] | None = None) -> None:
@@ -17,7 +22,7 @@ def step(job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] | None =
     The weights are plain float32 or float64 tensors that overlap neither themselves nor each other.
     `factors` has each layer's ``[2, rows]`` of a and b; with none, it is a Newton-Schulz step.
     """
-    for part in parts_of(job, weights, (True,) * len(weights)):
+    for part in prepare(job, weights):
         assert part.program is not None
         given = torch.cat([factors[i] for i in part.indices], 1) if factors else None
         own = [weights[i] for i in part.indices]

@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 from frame_kernels.core.geometry import Bank, bank_of
 from frame_kernels.core.plan import result_dtype
+from frame_kernels.core.validation import is_sharded
 from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
-from frame_kernels.training.targets import targets_of
+from frame_kernels.training.targets import Targets, check_writable, own_part
 
 
 def init_tight_frame_(
@@ -34,34 +35,31 @@ def init_tight_frame_(
         exclude: which of those to leave out.
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
-    covered, spared = targets_of(model, layers, exclude)
-    given = given_bounds(covered, bounds)
+    targets = Targets(model, layers, exclude)
+    given, stored = given_bounds(targets.layers, bounds), targets.stored()
+    chosen = sorted(set(range(len(stored))) - set(targets.spared()))
+    for index in chosen:  # first, so that a refusal leaves the model untouched
+        check_writable(targets.layers[index], stored[index])
+        if is_sharded(stored[index]):
+            raise ValueError(
+                f"{targets.layers[index].label} is sharded; initialise it before that."
+            )
     with torch.no_grad():
-        # All are checked first, so that a refusal leaves the model untouched.
-        weights = {i: layer.writable_weight() for i, layer in enumerate(covered) if i not in spared}
-        banks = {i: bank_of(w.shape, covered[i].geometry) for i, w in weights.items()}
-        scales = {
-            i: math.sqrt(pair.middle)
-            if (pair := given.get(i))
-            else _gain(w, banks[i], covered[i].label)
-            for i, w in weights.items()
-        }
-        for index, weight in weights.items():
-            weight.copy_(tight_frame(banks[index], weight, generator).mul_(scales[index]))
+        for index in chosen:
+            layer = targets.layers[index]
+            weight, pair = own_part(layer, stored[index]), given.get(index)
+            bank = bank_of(weight.shape, layer.geometry)
+            scale = math.sqrt(pair.middle) if pair else _gain(weight, bank, layer.label)
+            weight.copy_(_tight_frame(bank, weight, generator).mul_(scale))
 
 
-def tight_frame(bank: Bank, like: Tensor, generator: torch.Generator | None) -> Tensor:
+def _tight_frame(bank: Bank, like: Tensor, generator: torch.Generator | None) -> Tensor:
     """A random weight whose Gram is the identity."""
     weight = torch.zeros_like(like, dtype=result_dtype(like.dtype))
-    window = weight[centre_of(bank)]
+    axes = zip(bank.kernel, bank.phases, strict=True)
+    window = weight[(..., *(slice((n - p) // 2, (n + p) // 2) for n, p in axes))]
     window.copy_(_orthogonal(bank, like, generator).reshape(window.shape))
     return weight
-
-
-def centre_of(bank: Bank) -> tuple[slice, ...]:
-    """The index in a weight of the taps nearest the kernel's centre, one for each phase."""
-    axes = zip(bank.kernel, bank.phases, strict=True)
-    return slice(None), slice(None), *(slice((n - p) // 2, (n + p) // 2) for n, p in axes)
 
 
 def _gain(weight: Tensor, bank: Bank, label: str) -> float:

@@ -10,6 +10,7 @@ from tests import ROOT
 
 PAGE = " ".join((ROOT / "docs/api.md").read_text("utf-8").split())
 RESULTS = ("Certificate", "FrameReport", "LipschitzBound", "NotAFrameError")  # users make none
+RESULTS += ("Projection", "ProjectionError")
 
 
 @pytest.mark.parametrize("name", fk.__all__)

@@ -1,0 +1,37 @@
+"""Calls a function after each step of an optimizer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
+
+_WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
+
+
+def checked_optimizer(optimizer: Any) -> Optimizer:
+    """The one whose hooks fire: inside a framework's wrapper, if it has one."""
+    while any(kind.__name__ in _WRAPPERS for kind in type(optimizer).__mro__):
+        optimizer = optimizer.optimizer
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(
+            f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}."
+        )
+    if not getattr(type(optimizer).step, "hooked", False):  # as Optimizer.__init__ marks it
+        raise TypeError(
+            f"{type(optimizer).__name__} never calls an optimizer's hooks; leave optimizer out, and "
+            "call constraint.step() after its step()."
+        )
+    return optimizer
+
+
+def after_each_step(optimizer: Optimizer, call: Callable[[], None]) -> RemovableHandle:
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def hook(optimizer: Optimizer, *_: Any) -> None:
+        # Distributed checkpointing takes a step at rate 0 to make the state, which must change nothing.
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        if not all(isinstance(rate, (int, float)) and rate == 0 for rate in rates):
+            call()
+
+    return optimizer.register_step_post_hook(hook)

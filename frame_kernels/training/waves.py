@@ -1,0 +1,37 @@
+"""A bank ``x[group, row, column, *taps]`` at evenly spaced frequencies."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FFT_TAPS = 64  # past this, a table of every tap at every frequency is too large
+
+
+class Waves:
+    """`fineness` frequencies for each tap but the first on every axis, less the conjugates."""
+
+    def __init__(self, taps: Sequence[int], fineness: int, like: Tensor) -> None:
+        self.fineness = fineness
+        self.taps = [count for count in taps if count > 1]
+        self.grid = [fineness * (count - 1) for count in self.taps]
+        self.table: Tensor | None = None  # [frequency, tap]
+        self.count = math.prod(self.grid[:-1]) * (self.grid[-1] // 2 + 1) if self.taps else 1
+        if 1 < (size := math.prod(self.taps)) <= _FFT_TAPS:
+            impulses = torch.eye(size, dtype=like.dtype, device="cpu").view(size, *self.taps)
+            self.table = (
+                torch.fft.rfftn(impulses, self.grid).flatten(1).T.contiguous().to(like.device)
+            )
+
+    def symbols(self, x: Tensor) -> Tensor:
+        """``[group, frequency, row, column]``; real for one tap."""
+        groups, rows, columns = x.shape[:3]
+        if not self.taps:
+            return x.reshape(groups, 1, rows, columns)
+        if self.table is None:
+            values: Tensor = torch.fft.rfftn(x.reshape(-1, *self.taps), self.grid)
+            return values.view(groups, rows, columns, -1).permute(0, 3, 1, 2).contiguous()
+        entries = x.reshape(groups, rows * columns, -1).mT
+        values = torch.complex(self.table.real @ entries, self.table.imag @ entries)
+        return values.view(groups, -1, rows, columns)
