@@ -16,8 +16,10 @@ def prepare(job: Job, weights: Sequence[Tensor]) -> list[Part]:
     return parts_of(job, weights, (True,) * len(weights))
 
 
-def step(job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] | None = None) -> None:
-    """One launch for each device and dtype, with no host sync.
+def step(
+    job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] = (), passes: int = 1
+) -> None:
+    """Each pass is one launch for each device and dtype, with no host sync.
 
     The weights are plain float32 or float64 tensors that overlap neither themselves nor each other.
     `factors` has each layer's ``[2, rows]`` of a and b; with none, it is a Newton-Schulz step.
@@ -26,4 +28,5 @@ def step(job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] | None =
         assert part.program is not None
         given = torch.cat([factors[i] for i in part.indices], 1) if factors else None
         own = [weights[i] for i in part.indices]
-        part.program.step(own, NEWTON_SCHULZ, given)
+        for _ in range(passes):
+            part.program.step(own, NEWTON_SCHULZ, given)

@@ -1,5 +1,6 @@
 """Keeps a model's layers near the bounds while it trains."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,11 +16,15 @@ from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.runtime.step import prepare, step
 from frame_kernels.training.gauge import Gauge
 from frame_kernels.training.optimizers import after_each_step, checked_optimizer
+from frame_kernels.training.prediction import Prediction
 from frame_kernels.training.projection import TOLERANCE, Projection, bounds_of, project
 from frame_kernels.training.targets import Targets, check_writable, opened, own_part
 
 TIGHT = 1.1
 """Up to this B / A, every eigenvalue is pulled to the middle, which needs no gauge."""
+
+MOST_PASSES = 4
+_WORK = 2e9  # multiplications in one step, up to which more passes are the default
 
 
 class FrameConstraint:
@@ -34,6 +39,9 @@ class FrameConstraint:
         optimizer: a hook on it calls `step`. It must train every covered layer.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
+        passes: calls of the kernel in one step. More follow the bounds more closely, and from two
+            on tight layers also keep a copy of their last correction. By default up to 4, as long
+            as they take little work, and 1 for a large model.
         backend: one of `available_backends`, or "auto" for the best.
     """
 
@@ -45,12 +53,16 @@ class FrameConstraint:
         optimizer: Optimizer | None = None,
         layers: Selection = "*",
         exclude: Selection = (),
+        passes: int | None = None,
         backend: BackendName = "auto",
     ) -> None:
         self._targets, self._backend = Targets(model, layers, exclude), checked_backend(backend)
+        if not (passes is None or (isinstance(passes, int) and passes >= 1)):
+            raise ValueError(f"passes must be an integer of at least 1, or None, not {passes!r}.")
         self._bounds = bounds_of(self._targets, bounds)
         self._group = getattr(model, "process_group", None) if _is_replicated(model) else None
         self._optimizer = None if optimizer is None else checked_optimizer(optimizer)
+        self.passes = passes or self._affordable_passes()
         self._gauges: dict[int, Gauge] = {}
         self._active: list[int] = []
         self.projection = self._refresh(self._targets.stored())
@@ -70,12 +82,14 @@ class FrameConstraint:
         if self._kinds != _kinds_of(stored):
             self._refresh(stored)
         layers = self._targets.layers
-        for indices, job in self._jobs:
-            if is_sharded(first := stored[indices[0]]):
-                with opened(layers[indices[0]], first) as weight:
-                    self._step(indices, job, [weight])
-            else:
-                self._step(indices, job, [own_part(layers[i], stored[i]) for i in indices])
+        predicted = self._own_tight_weights(stored) if self.passes > 1 else []
+        with self._prediction.around(predicted) if predicted else contextlib.nullcontext():
+            for indices, job in self._jobs:
+                if is_sharded(first := stored[indices[0]]):
+                    with opened(layers[indices[0]], first) as weight:
+                        self._step(indices, job, [weight])
+                else:
+                    self._step(indices, job, [own_part(layers[i], stored[i]) for i in indices])
 
     def remove(self) -> None:
         """Takes the hook off the optimizer."""
@@ -93,18 +107,34 @@ class FrameConstraint:
             "no state to save, so keep it out of the model, and build it again after loading."
         )
 
+    def _own_tight_weights(self, stored: list[Any]) -> list[Tensor]:
+        layers, weights = self._targets.layers, {}
+        for index in self._active:
+            if _is_tight(self._bounds[index]):
+                layer, x = layers[index], stored[index]
+                key, own = (id(x), x.to_local()) if is_sharded(x) else (~index, own_part(layer, x))
+                weights[key] = own
+        return list(weights.values())
+
     def _step(self, indices: Sequence[int], job: Job, weights: list[Tensor]) -> None:
-        if _is_tight(self._bounds[indices[0]]):
-            step(job, weights)
-            return
         factors = []
         for index, weight in zip(indices, weights, strict=True):
-            with torch.autocast(weight.device.type, enabled=False):
-                if index not in self._gauges:
-                    bank = bank_of(weight.shape, self._targets.layers[index].geometry)
-                    self._gauges[index] = Gauge(bank, self._bounds[index], weight)
-                factors.append(self._gauges[index].factors(weight))
-        step(job, weights, factors)
+            if not _is_tight(self._bounds[index]):
+                with torch.autocast(weight.device.type, enabled=False):
+                    if index not in self._gauges:
+                        bank = bank_of(weight.shape, self._targets.layers[index].geometry)
+                        self._gauges[index] = Gauge(bank, self._bounds[index], weight)
+                    factors.append(self._gauges[index].factors(weight, self.passes))
+        step(job, weights, factors, self.passes)
+
+    def _affordable_passes(self) -> int:
+        stored, work = self._targets.stored(), 1
+        for index in self._bounds.keys() - self._targets.spared():
+            layer = self._targets.layers[index]
+            check_writable(layer, stored[index])
+            bank = bank_of(stored[index].shape, layer.geometry)
+            work += bank.groups * bank.rows**2 * bank.columns * bank.lags
+        return min(MOST_PASSES, max(1, int(_WORK / work)))
 
     def _refresh(self, stored: list[Tensor]) -> Projection:
         """Follows weights that were moved, cast, frozen or thawed. New layers are projected."""
@@ -128,6 +158,7 @@ class FrameConstraint:
         for index in new if self._group else ():  # unlike processors may not find the same weights
             dist.broadcast(stored[index].detach(), group=self._group, group_src=0)
         self._active, self._jobs, self._kinds, self._gauges = active, jobs, _kinds_of(stored), {}
+        self._prediction = Prediction()
         return projection
 
     def _check(self, index: int, stored: Tensor) -> None:

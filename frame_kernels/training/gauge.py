@@ -15,19 +15,21 @@ from frame_kernels.core.geometry import Bank
 from frame_kernels.core.job import Bounds
 from frame_kernels.training.waves import Waves
 
-ITERATIONS = 2
-FINENESS = 3
-_FIRST_ITERATIONS = 30
+_ITERATIONS, _FIRST_ITERATIONS = 2, 30
+_FINENESS = 4
 _LEAD = 0.1  # of the spectrum's width: the part at each end that the iteration amplifies
-_STEEPEST = 1.5  # past this ratio of the two ends' factors, the step would reorder eigenvalues
-_LARGEST_RISE = 1.5
+_DIP = 0.06  # of the mean: how far the least eigenvalue may fall between two frequencies
+# The pull is this times the excess, plus the sum of all earlier excesses. With no sum, or with the
+# last correction repeated, it overshot and spectra left the bounds by 15% or more.
+_GAIN = 2
+_FASTEST_RELEASE = 0.2
 
 
 class Gauge:
     """Uses matrix products alone, so ranks agree to the bit, and never waits for the device."""
 
     def __init__(self, bank: Bank, bounds: Bounds, weight: Tensor) -> None:
-        self.bank, self.bounds, self.waves = bank, bounds, Waves(bank.taps, FINENESS, weight)
+        self.bank, self.bounds, self.waves = bank, bounds, Waves(bank.taps, _FINENESS, weight)
         ends = 2 if bounds.lower else 1
         dtype = weight.dtype.to_complex() if self.waves.taps else weight.dtype
         generator = torch.Generator().manual_seed(0)
@@ -35,21 +37,32 @@ class Gauge:
         start = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         self.start = (start / _norm(start)).to(weight.device)
         self.vectors, self.previous = self.start, torch.zeros_like(self.start)
+        self.pulls = weight.new_zeros(2, bank.groups)
         self._ends(weight, _FIRST_ITERATIONS)
 
-    def factors(self, weight: Tensor) -> Tensor:
-        """``[2, rows]``: the a and b of the step, which are 0 while both ends are inside.
+    def factors(self, weight: Tensor, passes: int) -> Tensor:
+        """``[2, rows]``: the a and b for each of so many steps. They are 0 while it is inside.
 
-        It multiplies a singular value by 1 + a - b times its square: the line that takes each end
-        to the nearest point within the bounds.
+        A step multiplies a singular value by 1 + a - b times its square. That line raises the low
+        end and lowers the high one as each needs, and is never steeper than a Newton-Schulz step's.
         """
         lower, upper = self.bounds
-        ends = self._ends(weight, ITERATIONS).clamp_(min=1e-6 * (lower or upper))
-        least, most = ends
-        low, high = (ends.clamp(lower, upper) / ends).sqrt_().clamp_(max=_LARGEST_RISE)
-        low = torch.minimum(low, _STEEPEST * high)
-        b = (low - high) / (most - least).clamp_(min=(upper - lower) / 4)
-        factors = torch.stack([high - 1 + b * most, b])
+        least, most = self._ends(weight, _ITERATIONS)
+        if lower and self.waves.taps:
+            means = weight.reshape(self.bank.groups, -1).square().sum(1) / self.bank.rows
+            least = (least - _DIP * (means - least)).clamp_(min=0)
+        low = least.clamp(lower, (lower + upper) / 2)
+        high = torch.maximum(most.clamp(max=upper), torch.clamp(2 * low, max=upper))
+        high.clamp_(min=1e-6 * upper)
+        steepest = (high - low) / (high + low) / 2
+        rise = (1 - (least / lower).sqrt_()) if lower else torch.zeros_like(least)
+        excess = torch.stack([rise, 1 - (upper / most).sqrt_()]).nan_to_num_(0)
+        excess = excess.clamp_(min=-_FASTEST_RELEASE) / passes
+        self.pulls = (self.pulls + excess).clamp_(min=0).clamp_(max=steepest).nan_to_num_(0)
+        rise, fall = (self.pulls + _GAIN * excess).clamp_(min=0).clamp_(max=steepest)
+        b = (rise + fall) / (high - low)
+        a = rise + b * low
+        factors = torch.stack([a, b]) / (b * most - a).clamp_(min=1)  # so that no sign flips
         return factors[..., None].expand(-1, -1, self.bank.rows).flatten(1)
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
@@ -71,8 +84,9 @@ class Gauge:
             ahead = (
                 residual + (values - far - half) * self.vectors - half.square() / 4 * self.previous
             )
-            ahead += 1e-4 * most * self.start + 1e-30 * self.start  # so that no direction dies out
-            size = _norm(ahead)
+            # No direction may die out, and a run that diverged may go on from a checkpoint.
+            fresh = 1e-4 * most.nan_to_num(0, 0).clamp_(min=1e-8 * self.bounds.upper) * self.start
+            size = _norm(ahead := ahead.nan_to_num_(0, 0, 0) + fresh)
             self.vectors, self.previous = ahead / size, self.vectors / size
         return torch.stack([least, most]).flatten(1)
 

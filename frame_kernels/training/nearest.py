@@ -101,7 +101,9 @@ class _Search:
     def _clipped(self, x: Tensor) -> Found:
         lower, upper = self.lower * (1 + self.margin), 1 - self.margin
         for _ in range(_ROUNDS):
-            x = descent.clipped(x, self.mask, self.waves, Interval(lower, upper), self.margin / 2, 30)
+            x = descent.clipped(
+                x, self.mask, self.waves, Interval(lower, upper), self.margin / 2, 30
+            )
             if (found := self._rescaled(x, self._tried(x), 2 * _MARGIN)).inside:
                 return found
             least, most = self._reached(found)
