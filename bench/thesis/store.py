@@ -2,13 +2,15 @@
 
 import json
 import os
+import sys
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
+from filelock import FileLock, Timeout
 
 Record = dict[str, Any]
 
@@ -50,6 +52,23 @@ def reading(path: Path, way_out: str) -> Iterator[None]:
 def write_json(path: Path, record: Record) -> None:
     with _replacing(path) as file:
         file.write(json.dumps(record, indent=1, allow_nan=False).encode())
+
+
+def completed(runs: Mapping[Path, Callable[[], Record]]) -> list[Record]:
+    """Makes the files that are missing, then waits for any that another process has taken."""
+
+    def finished(path: Path, wait: bool) -> Record:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock"), blocking=wait):
+            if not path.exists():
+                print(f"training {path.stem}", file=sys.stderr, flush=True)
+                write_json(path, runs[path]())
+        return read_json(path)
+
+    for path in runs:
+        with suppress(Timeout):
+            finished(path, wait=False)
+    return [finished(path, wait=True) for path in runs]
 
 
 def write_results(path: Path, records: Iterable[Record]) -> None:

@@ -20,7 +20,11 @@ def test_recipe(snippet):
 @pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memory")
 @pytest.mark.parametrize(
     "path",
-    [x for folder in (ROOT / "examples", *recipes.RELEASES) for x in sorted(folder.glob("*.py"))],
+    [
+        x
+        for folder in (ROOT / "examples", *recipes.RELEASES)
+        for x in sorted(folder.glob("train_*.py"))
+    ],
     ids=lambda x: f"{x.parent.name}/{x.stem}",
 )
 def test_an_example_trains(path, monkeypatch, tmp_path):

@@ -1,0 +1,1 @@
+"""Training under `FrameConstraint`, and what it costs: ``python -m bench.constraint``."""

@@ -1,0 +1,3 @@
+from bench.constraint.command import main
+
+main()

@@ -1,0 +1,1 @@
+"""Whole programs. The benchmarks train the networks of two of them."""
