@@ -1,7 +1,8 @@
 """Compiles the Triton kernel with no GPU, through its real launch arguments.
 
 Run as a script, since it needs a process without the interpreter: it takes a JSON list of
-[platform, architecture, weight dtype, operand dtype, tiles or null] and prints what each gave.
+[platform, architecture, weight dtype, operand dtype, tiles or null, form] and prints what each
+gave.
 """
 
 import contextlib
@@ -51,7 +52,7 @@ def disassemble(cubin):
         return subprocess.check_output(command, env=environment, text=True)
 
 
-def compile_variant(platform, architecture, weight, operand, tiles):
+def compile_variant(platform, architecture, weight, operand, tiles, form="hinge"):
     weight, operand = getattr(torch, weight), getattr(torch, operand)
     tiles = Tiles(*tiles) if tiles else tuning.triton_tiles(platform, architecture, operand)
     target = GPUTarget(platform, architecture, 64 if platform == "hip" else 32)
@@ -59,10 +60,10 @@ def compile_variant(platform, architecture, weight, operand, tiles):
     torch.backends.cudnn.allow_tf32 = operand == torch.float16
     weights = [torch.ones(3, 3, dtype=weight)]
     plan = make_plan(
-        Job((LayerSpec("", Geometry(), DEFAULT_BOUNDS),), "sum", "auto"), weights, [True]
+        Job((LayerSpec("", Geometry(), DEFAULT_BOUNDS),), "sum", "auto", form), weights, [True]
     )
     calls = []
-    gpu.prepare(plan, lambda *_: tiles, calls.append)(weights, plan.buffers(True), 1.0)
+    gpu.prepare(plan, lambda *_: tiles, calls.append)(weights, plan.buffers(form != "step"), 1.0)
     triton.knobs.nvidia.dump_ptxas_log = True
     with contextlib.redirect_stdout(io.StringIO()) as log:
         arguments = triton_launch.kernel_arguments(calls[0], platform)

@@ -1,4 +1,5 @@
-// The gradient: signs weighed into factors, and their product with the packed rows.
+// The gradient or step: signs or entries weighed into factors, and their product with the packed
+// rows.
 #pragma once
 
 #include "work.cuh"
@@ -9,22 +10,28 @@ template <class V>
 __device__ void weigh(const Work<V>& work) {
   using Real = typename V::Real;
   using Operand = typename V::Operand;
-  constexpr int TILE = V::TILE, THREADS = V::THREADS, VECTOR = V::VECTOR, SIGNS_PITCH = TILE + 4;
+  using Kept = typename V::Kept;
+  using Word =
+      std::conditional_t<V::SQUARES, Real, int>;  // what is stored to shared memory at once
+  constexpr int WORDS = 16 / sizeof(Word), PER_WORD = sizeof(Word) / sizeof(Kept),
+                RUN = WORDS * PER_WORD;
+  constexpr int TILE = V::TILE, THREADS = V::THREADS, VECTOR = V::VECTOR, PITCH = TILE + PER_WORD;
   struct Row {
     Real slope, scale, gain, own;
   };
   const Item& item = work.item;
   const int thread = work.thread, padded = work.unit.padded;
   Row* const rows = reinterpret_cast<Row*>(work.shared);  // the tile's, then its columns'
-  auto* const signs = reinterpret_cast<signed char*>(rows + 2 * TILE);
-  signed char* stored = work.template array<signed char>(work.unit.signs) +
-                        (Index(item.lag) * padded + item.row) * padded + item.column;
-  constexpr int EACH = TILE * TILE / 16 / THREADS;
-  Run<int, 4> loaded[EACH];
+  Kept* const kept = reinterpret_cast<Kept*>(rows + 2 * TILE);
+  static_assert(2 * TILE * sizeof(Row) + TILE * PITCH * sizeof(Kept) <= V::SHARED_BYTES);
+  Kept* stored = work.template array<Kept>(work.unit.kept) +
+                 (Index(item.lag) * padded + item.row) * padded + item.column;
+  constexpr int EACH = TILE * TILE / RUN / THREADS;
+  Run<Word, WORDS> loaded[EACH];
 #pragma unroll
   for (int k = 0; k < EACH; ++k) {
-    const int at = 16 * (thread + k * THREADS);
-    loaded[k] = run_at<4>(reinterpret_cast<int*>(stored + at / TILE * padded + at % TILE));
+    const int at = RUN * (thread + k * THREADS);
+    loaded[k] = run_at<WORDS>(reinterpret_cast<Word*>(stored + at / TILE * padded + at % TILE));
   }
   for (int i = thread; i < 2 * TILE; i += THREADS) {
     const int row = i < TILE ? item.row + i : item.column + i - TILE;
@@ -32,10 +39,10 @@ __device__ void weigh(const Work<V>& work) {
                work.of_row(OWNS, row)};
   }
 #pragma unroll
-  for (int k = 0; k < 4 * EACH; ++k) {
-    const int at = 16 * (thread + k / 4 * THREADS) + k % 4 * 4;
-    *reinterpret_cast<int*>(signs + at / TILE * SIGNS_PITCH + at % TILE) =
-        loaded[k / 4].entries[k % 4];
+  for (int k = 0; k < WORDS * EACH; ++k) {
+    const int at = RUN * (thread + k / WORDS * THREADS) + k % WORDS * PER_WORD;
+    *reinterpret_cast<Word*>(kept + at / TILE * PITCH + at % TILE) =
+        loaded[k / WORDS].entries[k % WORDS];
   }
   __syncthreads();
 
@@ -43,7 +50,7 @@ __device__ void weigh(const Work<V>& work) {
   const int column = thread % (TILE / VECTOR) * VECTOR;
   for (int side = 0; side <= int(mirrored); ++side) {
     const int lag = work.unit.centre + (side ? -item.lag : item.lag);
-    const int by_row = side ? 1 : SIGNS_PITCH, by_column = side ? SIGNS_PITCH : 1;
+    const int by_row = side ? 1 : PITCH, by_column = side ? PITCH : 1;
     Operand* out = work.template array<Operand>(work.unit.factors) +
                    (lag * padded + (side ? item.column : item.row)) * padded +
                    (side ? item.row : item.column) + column;
@@ -58,7 +65,9 @@ __device__ void weigh(const Work<V>& work) {
       Run<Operand, VECTOR> run;
 #pragma unroll
       for (int j = 0; j < VECTOR; ++j) {
-        const Real factor = signs[i * by_row + (column + j) * by_column] * (row.slope + slope[j]);
+        Real factor = kept[i * by_row + (column + j) * by_column];
+        if constexpr (V::SQUARES) factor = factor * scale[j] * row.scale;  // it was of packed rows
+        factor *= row.slope + slope[j];
         const bool own = !mirrored && i == column + j;
         run.entries[j] = Operand((own ? row.own : factor) * scale[j] * row.gain);
       }
@@ -104,14 +113,34 @@ __device__ void gradient(const Work<V>& work) {
   }
   const int index = thread % TILE;
   const Addend own = term(along_lines, index);
-  Real* const out = work.gradient() + own.offset;
+  Real* const out = work.output() + own.offset;
   __syncthreads();
-#pragma unroll 8
-  for (int i = thread / TILE; i < TILE; i += V::THREADS / TILE) {
+  constexpr int STRIDE = V::THREADS / TILE;
+  const auto value_at = [&](int i) {
     const int line = along_lines ? index : i, column = along_lines ? i : index;
-    const Addend other = others[i];
-    const Real value = result[line * V::PITCH + column] * ranges[line];
-    if (own.bits & other.bits) out[other.offset] = value;
+    return result[line * V::PITCH + column] * ranges[line];
+  };
+  if (!work.steps()) {
+#pragma unroll 8
+    for (int i = thread / TILE; i < TILE; i += STRIDE) {
+      const Addend other = others[i];
+      const Real value = value_at(i);
+      if (own.bits & other.bits) out[other.offset] = value;
+    }
+    return;
+  }
+  // Several loads come before their stores, or each would wait for the store before it.
+  constexpr int BATCH = 16;
+  static_assert(TILE % (BATCH * STRIDE) == 0);
+#pragma unroll 1
+  for (int first = thread / TILE; first < TILE; first += BATCH * STRIDE) {
+    Real old[BATCH];
+#pragma unroll
+    for (int k = 0, i = first; k < BATCH; ++k, i += STRIDE)
+      old[k] = own.bits & others[i].bits ? out[others[i].offset] : 0;
+#pragma unroll
+    for (int k = 0, i = first; k < BATCH; ++k, i += STRIDE)
+      if (own.bits & others[i].bits) out[others[i].offset] = stepped(old[k], value_at(i));
   }
 }
 

@@ -1,4 +1,4 @@
-// Tiles of the Gram matrix, kept only as signs and as sums of magnitudes.
+// Tiles of the Gram matrix, kept only as signs or entries, and as sums of their sizes.
 #pragma once
 
 #include "work.cuh"
@@ -14,26 +14,26 @@ __device__ void reduce_tile(const Work<V>& work, typename V::Real* z) {
   const Unit& unit = work.unit;
   const int thread = work.thread, padded = unit.padded;
 
-  // Mask, take signs, and leave magnitudes behind.
+  // Mask, keep signs or entries, and leave magnitudes behind.
   const int first_row = item.row, column = thread % (TILE / RUN) * RUN;
   const int other = item.column + column, size = unit.group_rows;
   const bool diagonal = !work.mirrored(), differentiate = unit.differentiate;
   int group_start[RUN];
 #pragma unroll
   for (int j = 0; j < RUN; ++j) group_start[j] = (other + j) / size * size;
-  auto* signs = work.template array<signed char>(unit.signs) + Index(item.lag) * padded * padded;
+  auto* kept = work.template array<typename V::Kept>(unit.kept) + Index(item.lag) * padded * padded;
   for (int i = thread / (TILE / RUN); i < TILE; i += THREADS / (TILE / RUN)) {
     Run<Real, RUN> run = run_at<RUN>(z + i * V::PITCH + column);
-    Run<signed char, RUN> run_signs;
+    Run<typename V::Kept, RUN> run_kept;
 #pragma unroll
     for (int j = 0; j < RUN; ++j) {
       const bool keep = unsigned(first_row + i - group_start[j]) < unsigned(size) &&
                         !(diagonal && i == column + j);
       const Real entry = keep ? run.entries[j] : 0;
-      run_signs.entries[j] = sign(entry), run.entries[j] = fabs(entry);
+      run_kept.entries[j] = kept_of<V>(entry), run.entries[j] = fabs(entry);
     }
     run_at<RUN>(z + i * V::PITCH + column) = run;
-    if (differentiate) run_at<RUN>(signs + (first_row + i) * padded + other) = run_signs;
+    if (differentiate) run_at<RUN>(kept + (first_row + i) * padded + other) = run_kept;
   }
   Real* scales = z + TILE * V::PITCH;  // of the columns, then of the rows
   for (int i = thread; i < 2 * TILE; i += THREADS)
@@ -49,8 +49,9 @@ __device__ void reduce_tile(const Work<V>& work, typename V::Real* z) {
 #pragma unroll 8
     for (int step = 0; step < TILE; ++step) {
       const int j = across ? (step + own) % TILE : step;
-      partial +=
+      const Real size =
           across ? z[own * V::PITCH + j] * scales[j] : z[j * V::PITCH + own] * scales[TILE + j];
+      partial += V::SQUARES ? size * size : size;
     }
     const int lag = unit.centre + (across ? item.lag : -item.lag);
     const int slot = lag * (padded / TILE) + (across ? item.column : item.row) / TILE;
@@ -116,9 +117,16 @@ __device__ void radius(const Work<V>& work) {
 #pragma unroll 8
   for (int slot = work.thread / ROWS; slot < work.item.length; slot += PER_ROW)
     part += partials[slot * unit.padded];
-  const Real sizes = work.reduce(Real(part), own, ROWS, PER_ROW, Add{});
-  if (work.thread < ROWS && row < unit.rows)
-    work.radii()[unit.first_row + row] = sizes * work.of_row(SCALES, row);
+  Real sizes = work.reduce(Real(part), own, ROWS, PER_ROW, Add{});
+  if (work.thread < ROWS && row < unit.rows) {
+    const Real scale = work.of_row(SCALES, row);
+    if constexpr (V::SQUARES) {  // the root is taken before the row's scale can make the sum
+                                 // underflow
+      work.row_array(REACHES)[unit.first_row + row] = std::sqrt(sizes) * scale;
+      sizes *= scale;
+    }
+    work.radii()[unit.first_row + row] = sizes * scale;
+  }
 }
 
 }  // namespace fk::gpu

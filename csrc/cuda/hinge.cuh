@@ -21,7 +21,8 @@ __device__ void hinge(const Work<V>& work) {
   const Gauge<Real> gauge =
       gauge_of(layer, work.reduce(Real(diagonal_sum / layer.all_rows()), Add{}));
   const auto hinge_of = [&](int row) {
-    Hinge<Real> terms = fk::hinge(layer, gauge, diagonals[row], work.radii()[row]);
+    Hinge<Real> terms = V::SQUARES ? distance(layer, diagonals[row], work.radii()[row])
+                                   : fk::hinge(layer, gauge, diagonals[row], work.radii()[row]);
     if (given) terms.by_diagonal = given[row], terms.by_radius = given[arguments.row_count + row];
     return terms;
   };
@@ -51,18 +52,35 @@ __device__ void hinge(const Work<V>& work) {
     const int group = first_group + work.thread / team;
     const int start = layer.row_start + min(group, groups) * rows;
     const int stop = group < groups ? start + rows : 0;
+    Step<Real> step = {};
+    if (work.steps() && !given) {
+      double squares = 0;
+      for (int row = start + place; row < stop; row += team) squares += hinge_of(row).penalty;
+      step = step_of(layer, Real(arguments.strength),
+                     work.reduce(Real(squares), leader, 1, team, Add{}));
+    }
+    const auto factors_at = [&](int row) {
+      if (work.steps())
+        return (given ? Step<Real>{given[row], given[arguments.row_count + row]} : step)
+            .factors(diagonals[row]);
+      Factors<Real> factors = factors_of(term, hinge_of(row));
+      if constexpr (V::SQUARES) factors.slope *= 2;
+      return factors;
+    };
     Real top_scale = 0, top_product = 0;
     for (int row = start + place; V::HALF && row < stop; row += team) {
       top_scale = fmax(top_scale, scales[row]);
-      top_product = fmax(top_product, fabs(factors_of(term, hinge_of(row)).slope) * scales[row]);
+      top_product = fmax(top_product, fabs(factors_at(row).slope) * scales[row]);
     }
     if constexpr (V::HALF) {
       top_scale = work.reduce(top_scale, leader, 1, team, Larger{});
       top_product = work.reduce(top_product, leader, 1, team, Larger{});
     }
     for (int row = start + place; row < stop; row += team) {
-      const auto [own, slope] = factors_of(term, hinge_of(row));
-      const Real limit = fmax(fabs(own) * scales[row], fabs(slope) * top_scale + top_product);
+      const auto [own, slope] = factors_at(row);
+      const Real reach = V::SQUARES ? work.row_array(REACHES)[row] : 1;
+      const Real limit =
+          fmax(fabs(own) * scales[row], (fabs(slope) * top_scale + top_product) * reach);
       work.row_array(GAINS)[row] = V::HALF ? 1 / fmax(limit / PEAK, Real(0x1p-120)) : 1;
       work.row_array(OWNS)[row] = own;
       work.row_array(SLOPES)[row] = slope;

@@ -21,7 +21,7 @@ enum Kind : int {
   NARROW_GRADIENT,
   FINISH
 };
-enum RowArray : int { SCALES, SLOPES, OWNS, GAINS, TERMS };
+enum RowArray : int { SCALES, SLOPES, OWNS, GAINS, REACHES, TERMS };
 
 constexpr int PACK_LINES = 64, NARROW_GROUPS = 32, NARROW_BLOCK = 32, ALIGNMENT = 256,
               LAYERS_DONE = 0;
@@ -31,7 +31,7 @@ struct Unit {
   int taps, taps_1, taps_2, centre, differentiate, positions_at;
   int weight_start, weight_column, weight_phases_at;
   int gradient_start, gradient_column, gradient_phases_at;
-  int packed, signs, factors, partials, part_rows, part_grams;
+  int packed, kept, factors, partials, part_rows, part_grams;
 };
 
 struct Item {
@@ -50,6 +50,7 @@ struct Arguments {
   int items_at, item_count, ticket, row_count;
   double strength;
   Dtype weight;
+  Form form;
 };
 
 struct Tiles {

@@ -40,8 +40,9 @@ __device__ __forceinline__ void copy_record(Record& to, const int* from) {
 
 template <class V>
 __device__ __forceinline__ void do_tile(const Work<V>& work) {
+  constexpr bool WEIGHS = !V::SQUARES || V::TILE == V::SMALL;  // see weigh_tile in layer_work.py
   if (work.item.kind == GRAM || work.item.kind == GRAM_PART) gram(work);
-  else if (work.item.kind == WEIGH) weigh(work);
+  else if (WEIGHS && work.item.kind == WEIGH) weigh(work);
   else gradient(work);
 }
 
@@ -156,6 +157,15 @@ bool launch_one_of(Tiles tiles, const Arguments& arguments, int device, void* st
   return (launch_if<Variants>(tiles, arguments, device, stream) || ...);
 }
 
+template <bool SQUARES>
+bool launch_for(Dtype operand, Tiles tiles, const Arguments& arguments, int device, void* stream) {
+  auto launcher = launch_one_of<Variant<SQUARES, __half, 128, 64, 32, 8, 4>,
+                                Variant<SQUARES, __half, 128, 64, 32, 4, 4>>;
+  if (operand == FLOAT32) launcher = launch_one_of<Variant<SQUARES, float, 64, 64, 32, 4, 3>>;
+  if (operand == FLOAT64) launcher = launch_one_of<Variant<SQUARES, double, 64, 64, 16, 4, 3>>;
+  return launcher(tiles, arguments, device, stream);
+}
+
 template <class Real>
 void scale_as(void* flat, const void* factor, Index count, int device, void* stream) {
   const int blocks = std::min<Index>(SCALING_BLOCKS, count / SCALING_THREADS / 2 + 1);
@@ -168,12 +178,8 @@ void scale_as(void* flat, const void* factor, Index count, int device, void* str
 }  // namespace
 
 void launch(const Arguments& arguments, Dtype operand, Tiles tiles, int device, void* stream) {
-  const auto launcher =
-      operand == FLOAT64 ? launch_one_of<Variant<double, 64, 64, 16, 4, 3>>
-      : operand == FLOAT32
-          ? launch_one_of<Variant<float, 64, 64, 32, 4, 3>>
-          : launch_one_of<Variant<__half, 128, 64, 32, 8, 4>, Variant<__half, 128, 64, 32, 4, 4>>;
-  if (!launcher(tiles, arguments, device, stream))
+  const auto launcher = arguments.form == HINGE_FORM ? launch_for<false> : launch_for<true>;
+  if (!launcher(operand, tiles, arguments, device, stream))
     throw std::invalid_argument("the CUDA kernel was not built for these tiles");
 }
 

@@ -15,7 +15,7 @@ PYBIND11_MODULE(_cuda, module) {
   module.attr("sources") = FK_SOURCES;  // see backends/sources.py
   module.def(
       "launch",
-      [](std::array<std::uintptr_t, 9> memory, std::array<int, 4> sizes, double strength,
+      [](std::array<std::uintptr_t, 9> memory, std::array<int, 5> sizes, double strength,
          int weight, int operand, std::array<int, 5> tiles, int device, std::uintptr_t stream) {
         const auto at = [&](int i) { return reinterpret_cast<void*>(memory[i]); };
         const Arguments arguments{static_cast<const int*>(at(0)),
@@ -28,7 +28,8 @@ PYBIND11_MODULE(_cuda, module) {
                                   sizes[2],
                                   sizes[3],
                                   strength,
-                                  Dtype(weight)};
+                                  Dtype(weight),
+                                  fk::Form(sizes[4])};
         launch(arguments, Dtype(operand), {tiles[0], tiles[1], tiles[2], tiles[3], tiles[4]},
                device, reinterpret_cast<void*>(stream));
       },

@@ -58,8 +58,8 @@ __device__ void narrow_gram(const Work<V>& work) {
         const Real* left = bank + (column * lags + positions[tap]) * N;
         z += left[0] * left[lag * N];
       }
-    work.template array<Real>(unit.signs)[lag * N + row] = sign(z);
-    sizes += fabs(z);
+    work.template array<Real>(unit.kept)[lag * N + row] = kept_of<V>(z);
+    sizes += V::SQUARES ? z * z : fabs(z);
   }
   sizes = 2 * work.reduce(sizes, row, N, WARPS, Add{});
   if (warp == 0)
@@ -74,9 +74,9 @@ __device__ void narrow_gradient(const Work<V>& work) {
   const int row = work.thread % N, taps = unit.taps, lags = 2 * unit.centre + 1;
   const int* positions = work.arguments.words + unit.positions_at;
   const Real* const bank = work.template array<Real>(unit.packed) + row;
-  const Real* const signs = work.template array<Real>(unit.signs) + row;
+  const Real* const kept = work.template array<Real>(unit.kept) + row;
   const Real own = work.of_row(OWNS, row), slope = work.of_row(SLOPES, row);
-  Real* const out = work.gradient();
+  Real* const out = work.output();
 
   const int end = min(work.item.column + NARROW_BLOCK, unit.columns * taps);
   for (int entry = work.item.column + work.thread / N; entry < end; entry += WARPS) {
@@ -85,9 +85,11 @@ __device__ void narrow_gradient(const Work<V>& work) {
     Real result = 0;
 #pragma unroll 4
     for (int other = 0; other < taps; ++other)
-      result += signs[abs(positions[other] - position) * N] * line[positions[other] * N];
+      result += kept[abs(positions[other] - position) * N] * line[positions[other] * N];
     const int offset = locate(work, column, tap, unit.gradient_column, unit.gradient_phases_at);
-    if (offset >= 0) out[offset] = 2 * slope * result + own * line[position * N];
+    if (offset < 0) continue;
+    result = 2 * slope * result + own * line[position * N];
+    out[offset] = work.steps() ? stepped(out[offset], result) : result;
   }
 }
 

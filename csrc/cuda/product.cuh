@@ -12,12 +12,14 @@
 
 namespace fk::gpu {
 
-template <class Operand_, int TILE_, int SMALL_, int DEPTH_, int WARPS, int STAGES_>
+// With SQUARES it computes the forms "distance" and "step", and otherwise the hinge.
+template <bool SQUARES_, class Operand_, int TILE_, int SMALL_, int DEPTH_, int WARPS, int STAGES_>
 struct Variant {
   using Operand = Operand_;
-  using Small = Variant<Operand_, SMALL_, SMALL_, DEPTH_, WARPS, STAGES_>;
+  using Small = Variant<SQUARES_, Operand_, SMALL_, SMALL_, DEPTH_, WARPS, STAGES_>;
   using Real = std::conditional_t<std::is_same_v<Operand, double>, double, float>;
-  static constexpr bool HALF = std::is_same_v<Operand, __half>;
+  using Kept = std::conditional_t<SQUARES_, Real, signed char>;  // of an entry of the Gram
+  static constexpr bool SQUARES = SQUARES_, HALF = std::is_same_v<Operand, __half>;
   static constexpr int TILE = TILE_, SMALL = SMALL_, DEPTH = DEPTH_;
   static constexpr int THREADS = 32 * WARPS, STAGES = STAGES_;
   static constexpr int VECTOR = 16 / sizeof(Operand);  // operands in one copy

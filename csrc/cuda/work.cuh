@@ -25,9 +25,17 @@ __device__ __forceinline__ int box(int index, int extent_1, int extent_2, int st
   return line / extent_1 * step_0 + line % extent_1 * step_1 + index % extent_2;
 }
 
+// What the gradient needs of an entry of the Gram.
+template <class V>
+__device__ __forceinline__ auto kept_of(typename V::Real z) {
+  if constexpr (V::SQUARES) return z;
+  else return (z > 0) - (z < 0);
+}
+
+// A weight after its step. Adding 0 would change -0.
 template <class Real>
-__device__ __forceinline__ int sign(Real value) {
-  return (value > 0) - (value < 0);
+__device__ __forceinline__ Real stepped(Real old, Real change) {
+  return change == 0 ? old : old + change;
 }
 
 // A line's or a column's term of an offset. An entry is padding unless their bits meet.
@@ -66,7 +74,11 @@ struct Work {
   }
   __device__ Real* diagonals() const { return static_cast<Real*>(arguments.buffers.sums); }
   __device__ Real* radii() const { return diagonals() + arguments.row_count; }
-  __device__ Real* gradient() const {
+  __device__ bool steps() const { return V::SQUARES && arguments.form == STEP_FORM; }
+  // The unit's gradient; in a step, its weight.
+  __device__ Real* output() const {
+    if (steps())
+      return reinterpret_cast<Real*>(arguments.addresses[item.layer]) + unit.gradient_start;
     Real* flat = static_cast<Real*>(arguments.buffers.gradient);
     return flat + layer().gradient_start + unit.gradient_start;
   }

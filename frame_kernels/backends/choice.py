@@ -25,14 +25,13 @@ from frame_kernels.core.plan import Launch, Plan
 class Backend(NamedTuple):
     module: str
     device_type: str | None  # on which "auto" considers it; None for all
-    forms: tuple[Form, ...]
 
 
 BACKENDS = {  # best first
-    "triton": Backend("gpu.triton_launch", "cuda", ("hinge",)),
-    "cuda": Backend("gpu.cuda", "cuda", ("hinge",)),
-    "cpu": Backend("cpu", "cpu", ("hinge", "distance", "step")),
-    "torch": Backend("pytorch.launch", None, ("hinge", "distance", "step")),
+    "triton": Backend("gpu.triton_launch", "cuda"),
+    "cuda": Backend("gpu.cuda", "cuda"),
+    "cpu": Backend("cpu", "cpu"),
+    "torch": Backend("pytorch.launch", None),
 }
 
 
@@ -42,7 +41,7 @@ def available_backends(device: torch.device | str = "cpu") -> list[str]:
     return [
         name
         for name in _candidates(device)
-        if not _obstacle(name, device, torch.float32, precision())
+        if not _obstacle(name, device, torch.float32, "hinge", precision())
     ]
 
 
@@ -50,9 +49,7 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype, form: Form = "h
     """The back end that `name` stands for. Raises if it cannot run."""
     if name == "auto":
         return _best(device, dtype, form)
-    if form not in BACKENDS[name].forms:
-        raise RuntimeError(f"backend {name!r} computes only the frame penalty; use 'torch'.")
-    if why := _obstacle(name, device, dtype, precision()):
+    if why := _obstacle(name, device, dtype, form, precision()):
         raise RuntimeError(f"backend {name!r} cannot run on {device}: {why}. Use backend='auto'.")
     return name
 
@@ -72,9 +69,8 @@ def _scale(flat: Tensor, factor: Tensor) -> None:
         flat.mul_(factor)
 
 
-def _candidates(device: torch.device, form: Form = "hinge") -> list[str]:
-    here = (device.type, None)
-    return [name for name, x in BACKENDS.items() if x.device_type in here and form in x.forms]
+def _candidates(device: torch.device) -> list[str]:
+    return [name for name, x in BACKENDS.items() if x.device_type in (device.type, None)]
 
 
 def _module(name: str) -> ModuleType:
@@ -82,11 +78,13 @@ def _module(name: str) -> ModuleType:
 
 
 @functools.cache
-def _obstacle(name: str, device: torch.device, dtype: torch.dtype, _precision: str) -> str | None:
+def _obstacle(
+    name: str, device: torch.device, dtype: torch.dtype, form: Form, _precision: str
+) -> str | None:
     try:
         _module(name).check(device)
         if BACKENDS[name].module.startswith("gpu."):
-            self_check(_module(name), device, dtype)
+            self_check(_module(name), device, dtype, form)
     except Unavailable as error:
         return str(error)
     return None
@@ -94,8 +92,8 @@ def _obstacle(name: str, device: torch.device, dtype: torch.dtype, _precision: s
 
 def _best(device: torch.device, dtype: torch.dtype, form: Form) -> str:
     reasons = ""
-    for name in _candidates(device, form):
-        if not (obstacle := _obstacle(name, device, dtype, precision())):
+    for name in _candidates(device):
+        if not (obstacle := _obstacle(name, device, dtype, form, precision())):
             break
         reasons += f" {name!r} cannot run: {obstacle}."
     if reasons:

@@ -1,6 +1,6 @@
 """Back end "cuda": the precompiled kernel of ``csrc/cuda``, which needs no Triton."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.records import buffer_addresses
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Launch, Plan
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # enum Dtype
+_FORMS = get_args(Form)
 
 
 def check(device: torch.device) -> None:
@@ -46,7 +48,7 @@ def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:
     memory = (arguments.words, arguments.addresses, arguments.workspace, arguments.counters)
     return (
         [tensor.data_ptr() for tensor in memory] + buffer_addresses(arguments.buffers),
-        (*arguments.batch, plan.row_count),
+        (*arguments.batch, plan.row_count, _FORMS.index(plan.form)),
         arguments.strength,
         _DTYPES.index(plan.dtype),
         _DTYPES.index(arguments.operand),

@@ -17,6 +17,10 @@ a *gram part* for each, and their *gram sum*.
 
 Groups of a single row (depthwise layers) would waste a tile each, so *narrow* items take several
 of them side by side, without tensor cores. One *finish* item adds up the layers.
+
+The forms "distance" and "step" sum *squares*, and keep the Gram's entries in place of their signs.
+In a step, gradient items add their tiles to the weight. They wait for every item that reads it, and
+each entry belongs to one of them.
 """
 
 import enum
@@ -62,6 +66,7 @@ class RowArray(enum.IntEnum):
     SLOPES = 1  # the total's derivative by the radius
     OWNS = 2  # twice that by the diagonal
     GAINS = 3  # what a row of factors was multiplied by
+    REACHES = 4  # with squares, the radius's root: no other entry of the Gram's row is larger
 
 
 class Tiles(NamedTuple):
@@ -101,7 +106,7 @@ class UnitRecord(NamedTuple):
     gradient_phases_at: int
     # Places in the workspace.
     packed: int  # [tap, padded, pitch] operands; narrow: [column, lag, group] reals
-    signs: int  # [half of the lags, padded, padded] int8; narrow: [half of the lags, group] reals
+    kept: int  # [half of the lags, padded, padded] int8 or reals; narrow: [half, group] reals
     factors: int = 0  # [lag, padded, padded] operands
     partials: int = 0  # [lag, tile, padded] reals; narrow: [block of lags, padded]
     part_rows: int = 0  # [part, 2, padded] reals: scales and diagonals

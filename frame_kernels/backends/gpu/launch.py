@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.schedule import Batch, Schedule, make_schedule
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.records import Addresses
-from frame_kernels.core.plan import Buffers, Launch, Plan
+from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
 
 OFFSET_LIMIT = 1 << 31
 _KEPT_UPLOADS = 32  # per plan
@@ -67,7 +68,8 @@ def prepare(
     addresses, uploads = Addresses(plan), _Uploads(device)
     # The kernels' offsets have 32 bits. Only a sparse view can pass that, and it is copied.
     far = [i for i, layer in enumerate(plan.layers) if layer.last_offset >= OFFSET_LIMIT]
-    plan = plan.cloned(far)
+    layers = [_as_cloned(layer) if i in far else layer for i, layer in enumerate(plan.layers)]
+    plan, steps = replace(plan, layers=tuple(layers)), plan.form == "step"
 
     @functools.cache
     def scheduled(operand: torch.dtype, gradient: bool) -> tuple[Tiles, Schedule]:
@@ -75,12 +77,12 @@ def prepare(
         return tiles, make_schedule(plan, tiles, operand, gradient)
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        operand, gradient = operand_dtype(plan.real), buffers.gradient is not None
+        operand, gradient = operand_dtype(plan.real), steps or buffers.gradient is not None
         tiles, schedule = scheduled(operand, gradient)
         pointers = tuple(addresses.of(weights))
-        if far:
-            weights = [w.detach().clone() if i in far else w for i, w in enumerate(weights)]
-            pointers = tuple(weight.data_ptr() for weight in weights)
+        clones = {i: weights[i].detach().clone() for i in far}
+        if clones:
+            pointers = tuple(clones.get(i, w).data_ptr() for i, w in enumerate(weights))
         with torch.cuda.device(index):
             stream = current_stream(device)
             capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
@@ -98,8 +100,17 @@ def prepare(
                         plan, schedule, batch, tiles, operand, *memory, buffers, strength, stream
                     )
                 )
+        if steps:
+            for i, clone in clones.items():
+                weights[i].detach().copy_(clone)
 
     return launch
+
+
+def _as_cloned(layer: LayerPlan) -> LayerPlan:
+    """Not `Plan.cloned`, as a step's gradient strides are those of the sparse view."""
+    dense = torch.empty_strided(layer.shape, layer.strides, device="meta").clone().stride()
+    return layer._replace(strides=dense, gradient_strides=dense)
 
 
 _captured: dict[int, Tensor] = {}

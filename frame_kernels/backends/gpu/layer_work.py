@@ -58,6 +58,7 @@ class LayerWork:
         layer: LayerPlan,
         tiles: Tiles,
         dtypes: tuple[torch.dtype, torch.dtype],
+        squares: bool,
         differentiate: bool,
         whole_time: float,
     ) -> None:
@@ -75,8 +76,9 @@ class LayerWork:
         self.span = self._span(whole_time)
         self.parts = -(-self.pitch // self.span)
         self.gram_tile = self.product_tile if self.parts == 1 else tiles.small
+        self.weigh_tile = tiles.small if squares else self.gram_tile  # more reals would spill
 
-        arrays = self._arrays(*dtypes)
+        arrays = self._arrays(*dtypes, kept=dtypes[1] if squares else torch.int8)
         self.sizes = [round_up(count * dtype.itemsize, ALIGNMENT) for count, dtype in arrays]
         self.workspace = sum(self.sizes) * self.units
         # Counted as 4 bytes an entry, the limit also keeps each array within 32-bit offsets.
@@ -125,7 +127,9 @@ class LayerWork:
         parts = min(parts, bank.columns // PART_COLUMNS, BLOCKS // tiles, MOST_PARTS)
         return round_up(-(-self.pitch // parts), self.tiles.size) if parts > 2 else self.pitch
 
-    def _arrays(self, operand: torch.dtype, real: torch.dtype) -> list[tuple[int, torch.dtype]]:
+    def _arrays(
+        self, operand: torch.dtype, real: torch.dtype, kept: torch.dtype
+    ) -> list[tuple[int, torch.dtype]]:
         """The length and type of each of a unit's arrays, in the order of `UnitRecord`."""
         bank, half, square = self.bank, self.bank.lags // 2 + 1, self.padded**2
         if is_narrow(bank):
@@ -134,7 +138,7 @@ class LayerWork:
         parts = self.parts * (self.parts > 1)
         return [
             (bank.tap_count * self.padded * self.pitch, operand),
-            (self.differentiate * half * square, torch.int8),
+            (self.differentiate * half * square, kept),
             (self.differentiate * bank.lags * square, operand),
             (bank.lags * square // self.gram_tile, real),
             (parts * 2 * self.padded, real),
@@ -204,7 +208,7 @@ class LayerWork:
             yield Timed(_ITEM + slots / 50, ItemRecord(ItemKind.RADIUS, row=row, length=slots))
 
     def _gradient_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
-        for tile in self._tiles(ItemKind.WEIGH, self.gram_tile):
+        for tile in self._tiles(ItemKind.WEIGH, self.weigh_tile):
             yield Timed(_ITEM + 1, tile)
         size, along = self.gradient_tile, self.gradient.along_lines
         time = _ITEM + unit.taps * self._product_time(size, unit.rows)

@@ -52,10 +52,11 @@ def make_schedule(plan: Plan, tiles: Tiles, operand: torch.dtype, gradient: bool
     reals = len(RowArray) * plan.row_count + len(plan.layers)
     start = end = workspace = round_up(reals * plan.real.itemsize, ALIGNMENT)
     whole_time = launch_time([layer.bank for layer in plan.layers])
+    dtypes, squares = (operand, plan.real), plan.form != "hinge"
     launches: list[list[Stages]] = [[]]
     for index, layer in enumerate(plan.layers):
         differentiate = gradient and layer.gradient_start >= 0
-        work = LayerWork(index, layer, tiles, (operand, plan.real), differentiate, whole_time)
+        work = LayerWork(index, layer, tiles, dtypes, squares, differentiate, whole_time)
         if end + work.workspace > MEMORY_BUDGET and launches[-1]:
             launches.append([])
             end = start

@@ -11,8 +11,8 @@ from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.pytorch import launch as pytorch
 from frame_kernels.core.geometry import Geometry
-from frame_kernels.core.job import DEFAULT_BOUNDS, Job, LayerSpec
-from frame_kernels.core.plan import Buffers, make_plan, result_dtype
+from frame_kernels.core.job import DEFAULT_BOUNDS, Form, Job, LayerSpec
+from frame_kernels.core.plan import make_plan, result_dtype
 
 # A large tile; a small one, with phases and bundled groups; narrow items. Each has a shape, stride,
 # groups, and a scale that makes the gradients alike in size, so that none hides another's error.
@@ -21,7 +21,9 @@ _LAYERS = [((125, 120), (), 1, 0.25), ((8, 3, 3, 2), (2, 1), 2, 1.0), ((3, 1, 34
 _TOLERANCES = {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}
 
 
-def self_check(backend: Any, device: torch.device, dtype: torch.dtype) -> None:
+def self_check(
+    backend: Any, device: torch.device, dtype: torch.dtype, form: Form = "hinge"
+) -> None:
     """Raises `Unavailable` if the back end fails to compile, to run, or to agree."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("call the regularizer once before capturing it in a CUDA graph.")
@@ -35,7 +37,7 @@ def self_check(backend: Any, device: torch.device, dtype: torch.dtype) -> None:
         for shape, _, _, scale in _LAYERS
     ]
     try:
-        found = distances(backend, Job(specs, "sum", "auto"), weights)
+        found = distances(backend, Job(specs, "sum", "auto", form), weights)
     except torch.OutOfMemoryError:
         raise  # says nothing about the back end, so it must not be remembered
     except Exception as error:
@@ -51,15 +53,22 @@ def distances(
     """How far each result is, in norm, from that of back end "torch" in float64."""
     ours = _solve(backend, job, weights)
     exact = _solve(pytorch, job, [w.detach().to(exact_on, torch.float64) for w in weights])
-    results = zip(Buffers._fields, ours, exact, strict=False)
-    return {name: ((a - b).norm() / b.norm()).item() for name, a, b in results}
+    return {
+        name: ((ours[name].cpu() - x.cpu()).norm() / x.norm().cpu()).item()
+        for name, x in exact.items()
+    }
 
 
-def _solve(backend: Any, job: Job, weights: Sequence[Tensor]) -> list[Tensor]:
+def _solve(backend: Any, job: Job, weights: Sequence[Tensor]) -> dict[str, Tensor]:
     plan = make_plan(job, weights, [True] * len(weights))
-    buffers = plan.buffers(gradient=True)
-    assert buffers.gradient is not None
+    buffers = plan.buffers(gradient=job.form != "step")
+    results = {"total": buffers.total, "penalties": buffers.penalties, "sums": buffers.sums}
+    if buffers.gradient is None:
+        stepped = [weight.clone() for weight in weights]
+        backend.prepare(plan)(stepped, buffers, 0.5)
+        changes = [(new - old).flatten() for new, old in zip(stepped, weights, strict=True)]
+        return results | {"step": torch.cat(changes)}
     buffers.gradient.zero_()  # the gaps between layers are never written
     backend.prepare(plan)(weights, buffers, 0.5)
     getattr(backend, "scale", Tensor.mul_)(buffers.gradient, buffers.total.new_full((), 2))
-    return [buffer.cpu() for buffer in buffers if buffer is not None]
+    return results | {"gradient": buffers.gradient}

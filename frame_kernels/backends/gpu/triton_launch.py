@@ -40,8 +40,9 @@ def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
 
 def run(arguments: gpu.Arguments) -> None:
     plan = arguments.plan
-    variant = ("frame_kernel", plan.device, plan.dtype, arguments.operand, arguments.tiles)
     named = kernel_arguments(arguments, _target(plan.device)[0])
+    compiled_in = (plan.dtype, arguments.operand, arguments.tiles, named["SQUARES"])
+    variant = ("frame_kernel", plan.device, *compiled_in)
     _start(variant, arguments.batch.item_count, named, arguments.stream)
 
 
@@ -92,7 +93,9 @@ def kernel_arguments(arguments: gpu.Arguments, platform: str) -> dict[str, Any]:
         "ticket": arguments.batch.ticket,
         "row_count": plan.row_count,
         "has_coefficients": int(buffers.coefficients is not None),
+        "steps": int(plan.form == "step"),
         "strength": arguments.strength,
+        "SQUARES": plan.form != "hinge",
         "WEIGHT": _triton_dtype(plan.dtype),
         "OPERAND": _triton_dtype(arguments.operand),
         "TILE": tiles.size,

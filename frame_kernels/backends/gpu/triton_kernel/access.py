@@ -8,7 +8,7 @@ import triton.language as tl
 from frame_kernels.backends.gpu import items
 from frame_kernels.backends.gpu.items import ItemRecord, RowArray, UnitRecord
 
-SCALES, SLOPES, OWNS, GAINS = (tl.constexpr(int(array)) for array in RowArray)
+SCALES, SLOPES, OWNS, GAINS, REACHES = (tl.constexpr(int(array)) for array in RowArray)
 TERMS = tl.constexpr(len(RowArray))
 ALIGNMENT = tl.constexpr(items.ALIGNMENT)
 
@@ -22,6 +22,7 @@ class Work(NamedTuple):
     workspace: tl.tensor
     sums: tl.tensor
     row_count: tl.tensor
+    steps: tl.tensor  # read only by a kernel for squares
 
 
 @triton.jit
@@ -54,8 +55,26 @@ def of_rows(work: Work, ARRAY: tl.constexpr, row: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def sign(values: tl.tensor) -> tl.tensor:
-    return tl.where(values > 0, 1, tl.where(values < 0, -1, 0))
+def kept_array(work: Work, SQUARES: tl.constexpr) -> tl.tensor:
+    """Of a unit that is not narrow."""
+    return array(work, work.unit.kept, work.sums.dtype.element_ty if SQUARES else tl.int8)
+
+
+@triton.jit
+def kept_of(z: tl.tensor, SQUARES: tl.constexpr) -> tl.tensor:
+    """What the gradient needs of the Gram's entries."""
+    return z if SQUARES else tl.where(z > 0, 1, tl.where(z < 0, -1, 0))
+
+
+@triton.jit
+def emit(
+    work: Work, at: tl.tensor, values: tl.tensor, real: tl.tensor, SQUARES: tl.constexpr
+) -> None:
+    """Stores entries of a gradient, or adds those of a step."""
+    if SQUARES:
+        old = tl.load(at, real & (work.steps != 0), other=0.0)
+        values = tl.where(values == 0, old, old + values)  # adding 0 would change -0
+    tl.store(at, values, real)
 
 
 @triton.jit
@@ -101,7 +120,8 @@ def by_warp(tile: tl.tensor) -> tl.tensor:
     Where Triton cannot see that addresses are adjacent, its versions lay threads along different
     axes. They agree on a flat tensor.
     """
-    split = tile.reshape(tile.shape[0], tile.shape[1] // 32, 32)
+    RUN: tl.constexpr = 32 if tile.shape[1] > 32 else tile.shape[1]
+    split = tile.reshape(tile.shape[0], tile.shape[1] // RUN, RUN)
     return split.permute(1, 0, 2).reshape(tile.numel)
 
 

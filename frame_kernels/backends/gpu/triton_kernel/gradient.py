@@ -1,4 +1,4 @@
-"""The gradient: signs weighed into factors, and their product with the packed rows."""
+"""The gradient or step: signs or entries weighed into factors, and their product with the packed rows."""
 
 import triton
 import triton.language as tl
@@ -12,7 +12,9 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
     array,
     by_warp,
     column_terms,
+    emit,
     entries,
+    kept_array,
     of_rows,
     step,
     tile_sides,
@@ -22,17 +24,20 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
 @triton.jit
 def _weigh_side(
     work: Work,
-    signs: tl.tensor,
+    kept: tl.tensor,
     lag: tl.tensor,
     row: tl.tensor,
     other: tl.tensor,
     ON_DIAGONAL: tl.constexpr,
     OPERAND: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
     padded = work.unit.padded // 16 * 16
     slopes = of_rows(work, SLOPES, row)[:, None] + of_rows(work, SLOPES, other)[None, :]
     scale, gain = of_rows(work, SCALES, other)[None, :], of_rows(work, GAINS, row)[:, None]
-    factor = signs.to(slopes.dtype) * slopes
+    if SQUARES:  # the entries are those of the packed rows
+        kept = kept * scale * of_rows(work, SCALES, row)[:, None]
+    factor = kept.to(slopes.dtype) * slopes
     if ON_DIAGONAL:
         factor = tl.where(row[:, None] == other[None, :], of_rows(work, OWNS, row)[:, None], factor)
     tile = array(work, work.unit.factors, OPERAND) + (work.unit.centre + lag) * padded * padded
@@ -40,16 +45,16 @@ def _weigh_side(
 
 
 @triton.jit
-def weigh(work: Work, TILE: tl.constexpr, OPERAND: tl.constexpr) -> None:
+def weigh(work: Work, TILE: tl.constexpr, OPERAND: tl.constexpr, SQUARES: tl.constexpr) -> None:
     item, padded = work.item, work.unit.padded // 16 * 16
     row, other = tile_sides(work, TILE)
-    signs = array(work, work.unit.signs, tl.int8) + item.lag * padded * padded
-    signs += row[:, None] * padded + other[None, :]
+    kept = kept_array(work, SQUARES) + item.lag * padded * padded
+    kept += row[:, None] * padded + other[None, :]
     if (item.lag == 0) & (item.row == item.column):
-        _weigh_side(work, tl.load(signs), 0, row, other, True, OPERAND)
+        _weigh_side(work, tl.load(kept), 0, row, other, True, OPERAND, SQUARES)
     else:  # loaded for each side, which spares registers
-        _weigh_side(work, tl.load(signs), item.lag, row, other, False, OPERAND)
-        _weigh_side(work, tl.load(signs).trans(), -item.lag, other, row, False, OPERAND)
+        _weigh_side(work, tl.load(kept), item.lag, row, other, False, OPERAND, SQUARES)
+        _weigh_side(work, tl.load(kept).trans(), -item.lag, other, row, False, OPERAND, SQUARES)
 
 
 @triton.jit
@@ -76,10 +81,15 @@ def _as_held(tile: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _write(
-    work: Work, out: tl.tensor, lines: tl.tensor, tile: tl.tensor, ALONG_LINES: tl.constexpr
+    work: Work,
+    out: tl.tensor,
+    lines: tl.tensor,
+    tile: tl.tensor,
+    ALONG_LINES: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
     """A slice of columns at a time, since addresses for the whole tile would spill."""
-    WIDTH: tl.constexpr = 32
+    WIDTH: tl.constexpr = 16 if SQUARES else 32  # a step also holds the old entries
     unit = work.unit
     by_line = (tl.load(lines), tl.load(lines + lines.numel))
     addressing = (unit.gradient_column, unit.gradient_phases_at, unit.columns)
@@ -89,14 +99,19 @@ def _write(
         by_column = column_terms(work, column, addressing, not ALONG_LINES)
         offsets, real = entries(by_line, by_column)
         if ALONG_LINES:
-            tl.store(out + _as_held(offsets), _as_held(slices[index]), _as_held(real))
+            emit(work, out + _as_held(offsets), _as_held(slices[index]), _as_held(real), SQUARES)
         else:
-            tl.store(out + by_warp(offsets), by_warp(slices[index]), by_warp(real))
+            emit(work, out + by_warp(offsets), by_warp(slices[index]), by_warp(real), SQUARES)
 
 
 @triton.jit
 def gradient(
-    work: Work, out: tl.tensor, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.constexpr
+    work: Work,
+    out: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
     """A line's factors start at a lag that its tap sets, and move on with the other operand's."""
     REAL: tl.constexpr = work.sums.dtype.element_ty
@@ -126,6 +141,6 @@ def gradient(
         gain = of_rows(work, GAINS, tl.load(lines + 2 * TILE))
         result *= (1 / tl.where(gain == 0, 1.0, gain))[:, None]
     if item.along_lines:
-        _write(work, out, lines, result, True)
+        _write(work, out, lines, result, True, SQUARES)
     else:
-        _write(work, out, lines, result, False)
+        _write(work, out, lines, result, False, SQUARES)

@@ -1,15 +1,18 @@
-"""Tiles of the Gram matrix, kept only as signs and as sums of magnitudes."""
+"""Tiles of the Gram matrix, kept only as signs or entries, and as sums of their sizes."""
 
 import triton
 import triton.language as tl
 
 from frame_kernels.backends.gpu.triton_kernel.access import (
+    REACHES,
     SCALES,
     Work,
     array,
+    kept_array,
+    kept_of,
     of_rows,
     part_columns,
-    sign,
+    row_array,
     step,
     tile_sides,
 )
@@ -26,7 +29,12 @@ def _part_tile(work: Work, part: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _reduce(work: Work, z: tl.tensor) -> None:
+def _sum(scaled: tl.tensor, AXIS: tl.constexpr, SQUARES: tl.constexpr) -> tl.tensor:
+    return tl.sum(scaled * scaled if SQUARES else scaled, AXIS)
+
+
+@triton.jit
+def _reduce(work: Work, z: tl.tensor, SQUARES: tl.constexpr) -> None:
     TILE: tl.constexpr = z.shape[0]
     item, unit = work.item, work.unit
     rows, others = tile_sides(work, TILE)
@@ -38,21 +46,30 @@ def _reduce(work: Work, z: tl.tensor) -> None:
         within = (others[None, :] - group_start).to(tl.uint32) < unit.group_rows.to(tl.uint32)
         z = tl.where(within & (others[None, :] != own), z, 0.0)
     if unit.differentiate:
-        signs = array(work, unit.signs, tl.int8) + item.lag * padded * padded
-        tl.store(signs + (rows[:, None] * padded + others[None, :]), sign(z).to(tl.int8))
+        kept = kept_array(work, SQUARES) + item.lag * padded * padded
+        kept += rows[:, None] * padded + others[None, :]
+        tl.store(kept, kept_of(z, SQUARES).to(kept.dtype.element_ty))
 
-    z = tl.abs(z)
+    if not SQUARES:
+        z = tl.abs(z)
     partials = array(work, unit.partials, z.dtype)
     slot = (unit.centre + item.lag) * (padded // TILE) + item.column // TILE
-    tl.store(partials + slot * padded + rows, tl.sum(z * of_rows(work, SCALES, others)[None, :], 1))
+    sizes = _sum(z * of_rows(work, SCALES, others)[None, :], 1, SQUARES)
+    tl.store(partials + slot * padded + rows, sizes)
     if mirrored:
         slot = (unit.centre - item.lag) * (padded // TILE) + item.row // TILE
-        sizes = tl.sum(z * of_rows(work, SCALES, rows)[:, None], 0)
+        sizes = _sum(z * of_rows(work, SCALES, rows)[:, None], 0, SQUARES)
         tl.store(partials + slot * padded + others, sizes)
 
 
 @triton.jit
-def gram(work: Work, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.constexpr) -> None:
+def gram(
+    work: Work,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SQUARES: tl.constexpr,
+) -> None:
     REAL: tl.constexpr = work.sums.dtype.element_ty
     item, unit = work.item, work.unit
     pitch, padded = unit.pitch // 16 * 16, unit.padded // 16 * 16
@@ -82,19 +99,19 @@ def gram(work: Work, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.conste
     if unit.parts > 1:
         tl.store(_part_tile(work, item.part, TILE), z)
     else:
-        _reduce(work, z)
+        _reduce(work, z, SQUARES)
 
 
 @triton.jit
-def gram_sum(work: Work, TILE: tl.constexpr) -> None:
+def gram_sum(work: Work, TILE: tl.constexpr, SQUARES: tl.constexpr) -> None:
     z = tl.zeros([TILE, TILE], work.sums.dtype.element_ty)
     for part in range(work.unit.parts):
         z += tl.load(_part_tile(work, part, TILE))
-    _reduce(work, z)
+    _reduce(work, z, SQUARES)
 
 
 @triton.jit
-def radius(work: Work, ROWS: tl.constexpr) -> None:
+def radius(work: Work, ROWS: tl.constexpr, SQUARES: tl.constexpr) -> None:
     REAL: tl.constexpr = work.sums.dtype.element_ty
     SLOTS: tl.constexpr = 64
     item, unit = work.item, work.unit
@@ -105,4 +122,9 @@ def radius(work: Work, ROWS: tl.constexpr) -> None:
         slot = start + tl.arange(0, SLOTS)[:, None]
         sizes += tl.load(partials + slot * padded, slot < item.length, other=0.0)
     radii = work.sums + work.row_count + unit.first_row
-    tl.store(radii + rows, tl.sum(sizes, 0) * of_rows(work, SCALES, rows), rows < unit.rows)
+    total, scale = tl.sum(sizes, 0), of_rows(work, SCALES, rows)
+    if SQUARES:  # the root is taken before the row's scale can make the sum underflow
+        reaches = row_array(work, REACHES) + unit.first_row
+        tl.store(reaches + rows, tl.sqrt(total) * scale, rows < unit.rows)
+        total *= scale
+    tl.store(radii + rows, total * scale, rows < unit.rows)

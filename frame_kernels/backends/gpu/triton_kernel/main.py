@@ -57,19 +57,25 @@ def _wait(counter: tl.tensor, target: tl.tensor, SPINS: tl.constexpr, TRAP: tl.c
 
 @triton.jit
 def _tile(
-    work: Work, out: tl.tensor, TILE: tl.constexpr, DEPTH: tl.constexpr, OPERAND: tl.constexpr
+    work: Work,
+    out: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SQUARES: tl.constexpr,
 ) -> None:
     if (work.item.kind == GRAM) | (work.item.kind == GRAM_PART):
-        gram(work, TILE, DEPTH, OPERAND)
+        gram(work, TILE, DEPTH, OPERAND, SQUARES)
     elif work.item.kind == WEIGH:
-        weigh(work, TILE, OPERAND)
+        if not SQUARES:
+            weigh(work, TILE, OPERAND, SQUARES)
     else:
         out += _layer(work).gradient_start + work.unit.gradient_start
-        gradient(work, out, TILE, DEPTH, OPERAND)
+        gradient(work, out, TILE, DEPTH, OPERAND, SQUARES)
 
 
 @triton.jit(
-    do_not_specialize=("items_at", "ticket", "row_count", "has_coefficients"),
+    do_not_specialize=("items_at", "ticket", "row_count", "has_coefficients", "steps"),
     do_not_specialize_on_alignment=("coefficients",),
 )
 def frame_kernel(
@@ -86,7 +92,9 @@ def frame_kernel(
     ticket: tl.int32,
     row_count: tl.int32,
     has_coefficients: tl.int32,
+    steps: tl.int32,
     strength: tl.float64,
+    SQUARES: tl.constexpr,
     WEIGHT: tl.constexpr,
     OPERAND: tl.constexpr,
     TILE: tl.constexpr,
@@ -99,28 +107,33 @@ def frame_kernel(
     index = tl.atomic_add(counters + ticket, 1, sem="relaxed")  # blocks may start in any order
     item = ItemRecord(*fields(words + items_at + index * ITEM_WORDS, ITEM_WORDS))
     unit = UnitRecord(*fields(words + item.unit_at, UNIT_WORDS))
-    work = Work(item, unit, words, workspace, sums, row_count)
+    work = Work(item, unit, words, workspace, sums, row_count, steps)
+    if SQUARES:  # a step goes to the weight; AMD's compiler fails on a choice between pointers
+        address = tl.load(addresses + tl.maximum(item.layer, 0))
+        flat = tl.where(steps != 0, address, flat.to(tl.int64)).to(flat.dtype)
     if item.after > 0:
         _wait(counters + 1 + item.layer, item.after, SPINS, TRAP)
 
     if item.kind == GRAM_SUM:
-        gram_sum(work, SMALL)
+        gram_sum(work, SMALL, SQUARES)
+    elif SQUARES and item.kind == WEIGH:  # on small tiles only
+        weigh(work, SMALL, OPERAND, SQUARES)
     elif item.size == TILE:
-        _tile(work, flat, TILE, DEPTH, OPERAND)
+        _tile(work, flat, TILE, DEPTH, OPERAND, SQUARES)
     elif item.size != 0:
         if SMALL != TILE:
-            _tile(work, flat, SMALL, DEPTH, OPERAND)
+            _tile(work, flat, SMALL, DEPTH, OPERAND, SQUARES)
     elif item.kind == RESCALE:
         rescale(work, SMALL, TILE, OPERAND)
     elif item.kind == RADIUS:
-        radius(work, SMALL)
+        radius(work, SMALL, SQUARES)
     elif item.kind == HINGE:
         given = (coefficients, has_coefficients)
-        hinge(work, _layer(work), given, penalties, strength, OPERAND)
+        hinge(work, _layer(work), given, penalties, strength, OPERAND, SQUARES)
     elif item.kind == NARROW_GRAM:
-        narrow_gram(work)
+        narrow_gram(work, SQUARES)
     elif item.kind == NARROW_GRADIENT:
-        narrow_gradient(work, flat + _layer(work).gradient_start + unit.gradient_start)
+        narrow_gradient(work, flat + _layer(work).gradient_start + unit.gradient_start, SQUARES)
     elif item.kind == FINISH:
         finish(work, total)
     else:

@@ -11,9 +11,10 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
     Work,
     array,
     column_terms,
+    emit,
+    kept_of,
     of_rows,
     row_array,
-    sign,
 )
 
 GROUPS = tl.constexpr(items.NARROW_GROUPS)
@@ -32,11 +33,11 @@ def _locate(
 
 @triton.jit
 def _arrays(work: Work) -> tl.tuple:
-    """The taps' positions, and each group's bank and signs."""
+    """The taps' positions, and each group's bank and what is kept of its Gram."""
     REAL: tl.constexpr = work.sums.dtype.element_ty
     unit, row = work.unit, tl.arange(0, GROUPS)[None, :]
-    bank, signs = array(work, unit.packed, REAL), array(work, unit.signs, REAL)
-    return work.words + unit.positions_at, bank + row, signs + row
+    bank, kept = array(work, unit.packed, REAL), array(work, unit.kept, REAL)
+    return work.words + unit.positions_at, bank + row, kept + row
 
 
 @triton.jit
@@ -61,25 +62,25 @@ def narrow_pack(work: Work, weight: tl.tensor) -> None:
 
 
 @triton.jit
-def narrow_gram(work: Work) -> None:
+def narrow_gram(work: Work, SQUARES: tl.constexpr) -> None:
     REAL: tl.constexpr = work.sums.dtype.element_ty
     unit, lag = work.unit, work.item.column + tl.arange(0, BLOCK)[:, None]
-    positions, bank, signs = _arrays(work)
+    positions, bank, kept = _arrays(work)
     z = tl.zeros([BLOCK, GROUPS], REAL)
     for column in range(unit.columns):
         for tap in range(unit.taps):
             left = bank + (column * (2 * unit.centre + 1) + tl.load(positions + tap)) * GROUPS
             z += tl.load(left) * tl.load(left + lag * GROUPS, lag <= unit.centre, other=0.0)
     z = tl.where(lag == 0, 0.0, z)
-    tl.store(signs + lag * GROUPS, sign(z).to(REAL), lag <= unit.centre)
+    tl.store(kept + lag * GROUPS, kept_of(z, SQUARES).to(REAL), lag <= unit.centre)
     partials = array(work, unit.partials, REAL) + work.item.column // BLOCK * unit.padded
-    tl.store(partials + tl.arange(0, GROUPS), 2 * tl.sum(tl.abs(z), 0))
+    tl.store(partials + tl.arange(0, GROUPS), 2 * tl.sum(z * z if SQUARES else tl.abs(z), 0))
 
 
 @triton.jit
-def narrow_gradient(work: Work, out: tl.tensor) -> None:
+def narrow_gradient(work: Work, out: tl.tensor, SQUARES: tl.constexpr) -> None:
     unit, row = work.unit, tl.arange(0, GROUPS)[None, :]
-    positions, bank, signs = _arrays(work)
+    positions, bank, kept = _arrays(work)
     entry = work.item.column + tl.arange(0, BLOCK)[:, None]
     column, tap = entry // unit.taps, entry % unit.taps
     position = tl.load(positions + tap)
@@ -87,9 +88,9 @@ def narrow_gradient(work: Work, out: tl.tensor) -> None:
     result = tl.zeros([BLOCK, GROUPS], work.sums.dtype.element_ty)
     for index in range(unit.taps):
         other = tl.load(positions + index)
-        signed = tl.load(signs + tl.abs(other - position) * GROUPS)
-        result += signed * tl.load(line + other * GROUPS)
+        z = tl.load(kept + tl.abs(other - position) * GROUPS)
+        result += z * tl.load(line + other * GROUPS)
     result *= 2 * of_rows(work, SLOPES, row)
     result += of_rows(work, OWNS, row) * tl.load(line + position * GROUPS)
     offsets, real = _locate(work, column, tap, unit.gradient_column, unit.gradient_phases_at)
-    tl.store(out + offsets, result, real)
+    emit(work, out + offsets, result, real, SQUARES)
