@@ -158,9 +158,13 @@ bool launch_one_of(Tiles tiles, const Arguments& arguments, int device, void* st
 }
 
 template <bool SQUARES>
+using Default = Variant<SQUARES, __half, 128, 64, 32, 8, 4>;
+
+template <bool SQUARES>
 bool launch_for(Dtype operand, Tiles tiles, const Arguments& arguments, int device, void* stream) {
-  auto launcher = launch_one_of<Variant<SQUARES, __half, 128, 64, 32, 8, 4>,
-                                Variant<SQUARES, __half, 128, 64, 32, 4, 4>>;
+  auto launcher = launch_one_of<Default<SQUARES>>;
+  if constexpr (!SQUARES)
+    launcher = launch_one_of<Default<false>, Variant<false, __half, 128, 64, 32, 4, 4>>;
   if (operand == FLOAT32) launcher = launch_one_of<Variant<SQUARES, float, 64, 64, 32, 4, 3>>;
   if (operand == FLOAT64) launcher = launch_one_of<Variant<SQUARES, double, 64, 64, 16, 4, 3>>;
   return launcher(tiles, arguments, device, stream);
@@ -178,8 +182,12 @@ void scale_as(void* flat, const void* factor, Index count, int device, void* str
 }  // namespace
 
 void launch(const Arguments& arguments, Dtype operand, Tiles tiles, int device, void* stream) {
+#ifdef FK_DEFAULT_ONLY  // for tests
+  if (!launch_if<Default<false>>(tiles, arguments, device, stream))
+#else
   const auto launcher = arguments.form == HINGE_FORM ? launch_for<false> : launch_for<true>;
   if (!launcher(operand, tiles, arguments, device, stream))
+#endif
     throw std::invalid_argument("the CUDA kernel was not built for these tiles");
 }
 

@@ -25,7 +25,7 @@ def check(device: torch.device) -> None:
 
 
 def prepare(plan: Plan) -> Launch:
-    return gpu.prepare(plan, tiles_for, run)
+    return gpu.prepare(plan, tiles_for if plan.form == "hinge" else _default_tiles, run)
 
 
 def run(arguments: gpu.Arguments) -> None:
@@ -39,8 +39,12 @@ def scale(flat: Tensor, factor: Tensor) -> None:
         native.load("_cuda").scale(flat.data_ptr(), factor.data_ptr(), *sizes, stream)
 
 
-def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
+def _default_tiles(device: torch.device, operand: torch.dtype) -> Tiles:
     return tuning.CUDA_TILES[operand][0]
+
+
+tiles_for = _default_tiles
+"""For the hinge, which alone is built for other tiles too."""
 
 
 def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:

@@ -17,7 +17,9 @@ CUDA_TILES = {
     torch.float32: [Tiles(64, 64, 32, 4, 3)],
     torch.float64: [Tiles(64, 64, 16, 4, 3)],
 }
-"""What ``launch.cu`` is built for, by operand; the first is the default."""
+"""What ``launch.cu`` is built for, by operand; the first is the default, and the only one for
+the forms "distance" and "step".
+"""
 
 
 def triton_tiles(platform: str, architecture: int | str, operand: torch.dtype) -> Tiles:

@@ -1,4 +1,4 @@
-"""The gradient or step: signs or entries weighed into factors, and their product with the packed rows."""
+"""The gradient or step: signs or entries weighed into factors, times the packed rows."""
 
 import triton
 import triton.language as tl
@@ -89,7 +89,7 @@ def _write(
     SQUARES: tl.constexpr,
 ) -> None:
     """A slice of columns at a time, since addresses for the whole tile would spill."""
-    WIDTH: tl.constexpr = 16 if SQUARES else 32  # a step also holds the old entries
+    WIDTH: tl.constexpr = 16 if SQUARES and lines.numel > 64 else 32  # a step holds old entries too
     unit = work.unit
     by_line = (tl.load(lines), tl.load(lines + lines.numel))
     addressing = (unit.gradient_column, unit.gradient_phases_at, unit.columns)

@@ -124,6 +124,7 @@ def radius(work: Work, ROWS: tl.constexpr, SQUARES: tl.constexpr) -> None:
     radii = work.sums + work.row_count + unit.first_row
     total, scale = tl.sum(sizes, 0), of_rows(work, SCALES, rows)
     if SQUARES:  # the root is taken before the row's scale can make the sum underflow
+        total = tl.where(rows < unit.rows, total, 0.0)
         reaches = row_array(work, REACHES) + unit.first_row
         tl.store(reaches + rows, tl.sqrt(total) * scale, rows < unit.rows)
         total *= scale

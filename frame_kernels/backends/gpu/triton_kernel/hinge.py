@@ -49,7 +49,7 @@ def _rows(
     if SQUARES:
         excess = tl.where(inside, diagonal - lower, 0.0)
         penalty, by_diagonal = excess * excess + radius, 2 * excess
-        by_radius, by_scale = inside.to(radius.dtype), tl.zeros_like(radius)
+        by_radius = inside.to(radius.dtype)
     else:
         below = (diagonal - radius - lower * scale) * inverse
         above = (upper * scale - diagonal - radius) * inverse
@@ -58,11 +58,11 @@ def _rows(
         above = tl.where((above > 0) | ~inside, 0.0, above)
         penalty, twice = below * below + above * above, 2 * inverse
         by_diagonal, by_radius = twice * (below - above), -twice * (below + above)
-        by_scale = twice * (above * upper - below * lower - penalty)
     coefficients, has_coefficients = given
     if has_coefficients:
         by_diagonal = tl.load(coefficients + at, inside, other=0.0)
         by_radius = tl.load(coefficients + work.row_count + at, inside, other=0.0)
+    by_scale = 0.0 if SQUARES else twice * (above * upper - below * lower - penalty)
     return penalty, by_diagonal, by_radius, by_scale
 
 
