@@ -22,7 +22,7 @@ from frame_kernels.backends.records import LayerRecord, words
 from frame_kernels.core.job import BackendName
 from frame_kernels.runtime import parts
 from tests import ROOT
-from tests.mixed import STRENGTH, Mixed
+from tests.mixed import FORMS, STRENGTH, Mixed, outputs
 from tests.oracle import Case, error, expected, value_and_gradient
 
 
@@ -90,8 +90,9 @@ def test_torch_back_end_is_exact_when_matmul_is_not(device):
     assert error(gradient, expected(weight, case)[1]) < 1e-5
 
 
-def test_self_check_passes(target):
-    self_check(choice._module(target.backend), torch.device(target.device), torch.float32)
+@pytest.mark.parametrize("form", FORMS)
+def test_self_check_passes(target, form):
+    self_check(choice._module(target.backend), torch.device(target.device), torch.float32, form)
 
 
 def fail_to_compile(plan):
@@ -128,6 +129,22 @@ def test_a_faulty_gpu_back_end_is_passed_over(prepare, reason, monkeypatch, fres
         fk.frame_penalty(torch.eye(2), backend="triton")
 
 
+def test_each_form_has_its_own_self_check(monkeypatch, fresh_caches):
+    def prepare(plan):
+        def idle(weights, buffers, strength):
+            cpu.prepare(plan)([weight.clone() for weight in weights], buffers, strength)
+
+        return idle
+
+    monkeypatch.setattr(triton_launch, "scale", torch.Tensor.mul_)
+    monkeypatch.setattr(triton_launch, "check", lambda device: None)
+    monkeypatch.setattr(triton_launch, "prepare", prepare)
+    for form in ("hinge", "distance"):
+        assert choice.resolve("triton", torch.device("cpu"), torch.float32, form) == "triton"
+    with pytest.raises(RuntimeError, match="step was off"):
+        choice.resolve("triton", torch.device("cpu"), torch.float32, "step")
+
+
 def test_layers_past_the_budget_share_one_workspace(target, monkeypatch):
     if target.backend not in ("triton", "cuda"):
         pytest.skip("only the GPU kernels have a schedule")
@@ -148,7 +165,7 @@ def test_nothing_is_read_before_it_is_written(target):
     module = choice._module(target.backend)
 
     def poisoned(call):
-        for tensor in (call.workspace, *call.buffers[:4]):
+        for tensor in outputs(call):
             tensor.untyped_storage().fill_(255)
         module.run(call)
 

@@ -5,37 +5,45 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
+from pathlib import Path
 
 import pytest
 import torch
 
+from frame_kernels.backends import native
 from frame_kernels.backends.gpu import cuda, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import ItemRecord, Tiles
 from tests import emulator, sanitizers
-from tests.mixed import STRENGTH, Mixed
+from tests.mixed import FORMS, STRENGTH, Mixed, outputs
 
 VARIANTS = [
     (operand, tiles) for operand, all_tiles in tuning.CUDA_TILES.items() for tiles in all_tiles
 ]
 DEFAULT = VARIANTS[0]
+FOR_SQUARES = [(operand, all_tiles[0]) for operand, all_tiles in tuning.CUDA_TILES.items()]
+BUILT = [(each, form) for form in FORMS for each in (VARIANTS if form == "hinge" else FOR_SQUARES)]
 
 MISSING_BARRIER = ("cuda/product.cuh", "__syncthreads();  // this stage has arrived", "//")
 OUT_OF_RANGE_LOAD = ("cuda/work.cuh", "column >= unit.columns", "column > unit.columns")
 
 
-def replay(folder, variant, sanitizer=None, plant=None, tamper=lambda arguments: None):
+def replay(
+    folder, variant, sanitizer=None, plant=None, tamper=lambda arguments: None, form="hinge"
+):
     """Runs the mixed job in another process. Gives what it printed, and the error if it ended."""
     operand, tiles = variant
-    mixed = Mixed(tiles.size, torch.float64 if operand == torch.float64 else torch.float32)
-    buffers, calls = mixed.plan.buffers(gradient=True), []
+    real = torch.float64 if operand == torch.float64 else torch.float32
+    mixed = Mixed(tiles.size, real, form=form)
+    buffers, calls = mixed.buffers(), []
     with torch.backends.cudnn.flags(allow_tf32=operand == torch.float16):
         gpu.prepare(mixed.plan, lambda *_: tiles, calls.append)(mixed.weights, buffers, STRENGTH)
     (call,) = calls
     tamper(call)
-    for tensor in (call.workspace, *buffers[:4]):
+    for tensor in outputs(call):
         tensor.untyped_storage().fill_(255)
-    memory = [call.words, call.addresses, call.workspace, call.counters, *buffers[:4]]
+    memory = [call.words, call.addresses, call.workspace, call.counters, *outputs(call)[1:]]
     recording = folder / "launch.pickle"
     contents = [[t.numpy().tobytes() for t in tensors] for tensors in (mixed.weights, memory)]
     *settings, _, device, stream = cuda.kernel_arguments(call)[1:]
@@ -50,15 +58,16 @@ def replay(folder, variant, sanitizer=None, plant=None, tamper=lambda arguments:
     )
     if done.returncode:
         return done.stderr, None
-    for tensor, data in zip(memory, pickle.loads(recording.read_bytes()), strict=True):
+    results = pickle.loads(recording.read_bytes())
+    for tensor, data in zip(mixed.weights + memory, results, strict=True):
         tensor.view(-1).copy_(torch.frombuffer(bytearray(data), dtype=tensor.dtype))
     return done.stderr, mixed.error(buffers)
 
 
-@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize(("variant", "form"), BUILT, ids=str)
 @pytest.mark.parametrize("sanitizer", ["thread", "address"])
-def test_clean_under_sanitizers(tmp_path, sanitizer, variant):
-    printed, error = replay(tmp_path, variant, sanitizer)
+def test_clean_under_sanitizers(tmp_path, sanitizer, variant, form):
+    printed, error = replay(tmp_path, variant, sanitizer, form=form)
     assert printed == ""
     assert error < {torch.float16: 2e-3, torch.float32: 1e-5, torch.float64: 1e-12}[variant[0]]
 
@@ -95,17 +104,17 @@ def test_a_failed_launch_raises(emulated_module, change, message):
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_compiled_code(tmp_path, architecture):
+def test_compiled_code(tmp_path):
     pytest.importorskip("triton")  # for its disassembler
     from tests.triton_compile import disassemble
 
     source, cubin = emulator.ROOT / "csrc/cuda/launch.cu", tmp_path / "kernel.cubin"
-    command = ["nvcc", "-std=c++17", "-O3", f"-arch={architecture}", "-cubin", source, "-o", cubin]
-    subprocess.run([*command, "-Werror=all-warnings"], check=True)
-    kernels = disassemble(cubin.read_bytes()).split("Function : ")[1:]
+    command = ["nvcc", "-std=c++17", "-arch=sm_80", "-cubin", source, "-o", cubin]
+    subprocess.run([*command, "--fdevice-syntax-only", "-Werror=all-warnings"], check=True)
+    kernels = disassemble(Path(native.load("_cuda").__file__).read_bytes()).split("Function : ")[1:]
     kernels = [sass for sass in kernels if "frame_kernel" in sass.splitlines()[0]]
-    assert len(kernels) == len(VARIANTS)
+    built_for = Counter(re.search(r"EF_CUDA_SM(\d+)", sass)[1] for sass in kernels)
+    assert built_for == dict.fromkeys(["80", "90"], len(VARIANTS) + len(FOR_SQUARES))
     for sass in kernels:
         assert ("HMMA" in sass) == ("__half" in sass.splitlines()[0])
         assert re.search(r"LDGSTS\S*\.128", sass)

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 import frame_kernels as fk
+from frame_kernels.backends import choice
 from tests import ROOT
+from tests.mixed import STRENGTH, Mixed
 from tests.oracle import error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("backend", ["triton", "cuda"])]
@@ -105,6 +107,28 @@ def test_a_thousand_repeats_agree_to_the_bit(backend):
         assert_right(first, model)
     for repeat in range(1000):
         assert all(map(torch.equal, step(*pairs[repeat % 2]), firsts[repeat % 2]))
+
+
+@pytest.mark.parametrize("form", ["distance", "step"])
+def test_the_other_forms_repeat_to_the_bit_with_no_host_sync(backend, form):
+    mixed = Mixed(300, device="cuda", wide=True, form=form)
+    _, launch = choice.prepare(backend, mixed.plan)
+    before, buffers = [weight.clone() for weight in mixed.weights], mixed.buffers()
+
+    def results():
+        torch._foreach_copy_(mixed.weights, before)
+        launch(mixed.weights, buffers, STRENGTH)
+        written = mixed.weights if form == "step" else mixed.plan.gradients_in(buffers.gradient)
+        return torch.cat([tensor.flatten() for tensor in (buffers.sums, *written)])
+
+    first = results()
+    assert mixed.error(buffers) < 2e-3
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        differences = sum((results() != first).sum() for _ in range(1000))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert differences == 0
 
 
 def test_one_kernel_each_way_and_no_host_sync(backend):

@@ -15,46 +15,61 @@ from frame_kernels.backends.gpu import triton_launch, tuning
 from frame_kernels.backends.gpu.items import ItemRecord
 from tests import ROOT
 from tests.conftest import INTERPRETING
-from tests.mixed import STRENGTH, Mixed
+from tests.mixed import FORMS, STRENGTH, Mixed, outputs
 
 pytest.importorskip("triton")
 
 interpreted = pytest.mark.skipif(not INTERPRETING, reason="needs Triton's interpreter")
 
-HALF_WEIGHTS = ["float16", "bfloat16"]
-VARIANTS = [  # weight, operand
-    *((weight, "float16") for weight in ["float32", *HALF_WEIGHTS]),
-    *((weight, "float32") for weight in ["float32", *HALF_WEIGHTS]),
-    ("float64", "float64"),
+# Weight, operand and form; "step" and "distance" are one kernel. Every architecture gets the
+# default of both kernels, and the hinge with each type of operand. The weight's type matters only
+# to the loads of pack items, so its other pairings are shared out.
+EVERYWHERE = [
+    ("float32", "float16", "hinge"),
+    ("float32", "float16", "step"),
+    ("float64", "float64", "hinge"),
 ]
+VARIANTS = {
+    80: [("float32", "float32", "hinge"), ("float64", "float64", "step")],
+    89: [("float16", "float32", "hinge")],
+    90: [
+        ("float32", "float32", "hinge"),
+        ("float32", "float32", "step"),
+        ("float16", "float16", "hinge"),
+        ("bfloat16", "float16", "hinge"),
+    ],
+    100: [("bfloat16", "float32", "hinge")],
+    "gfx942": [("float32", "float32", "hinge")],
+}
 SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, "gfx942": 64 << 10}
 
 
 @pytest.mark.parametrize("architecture", SHARED_MEMORY)
 def test_every_variant_compiles(architecture):
     platform = "hip" if architecture == "gfx942" else "cuda"
-    chosen = VARIANTS if architecture == 90 else VARIANTS[::3]  # each type of operand
-    variants = [[platform, architecture, *variant, None] for variant in chosen]
+    chosen = EVERYWHERE + VARIANTS[architecture]
+    variants = [[platform, architecture, *types, None, form] for *types, form in chosen]
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_compile", json.dumps(variants)],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": "1"},
         cwd=ROOT,
     )
-    for (_, operand), facts in zip(chosen, json.loads(output), strict=True):
+    for (_, operand, _), facts in zip(chosen, json.loads(output), strict=True):
         assert facts["shared"] <= SHARED_MEMORY[architecture]
         assert facts["traps"] >= 1
         if platform == "cuda":
             assert facts["noncoherent_loads"] == 0
+        if architecture in (80, 90) and operand == "float16":
+            assert facts["spills"] == 0
         if architecture == 90 and operand == "float16":
             assert facts["wgmma"] > 0
             assert facts["wgmma_from_registers"] == 0
             assert facts["wide_async_loads"] > 0
-            assert facts["spills"] == 0
             assert "spill" in facts["ptxas"]  # so the log is there to be searched
             assert "serialized" not in facts["ptxas"]
 
 
-def run_concurrently(monkeypatch):
+def run_concurrently(monkeypatch, form):
     """Four programs in processes of their own, over poisoned memory, with packing held back."""
     from frame_kernels.backends.gpu.triton_kernel import main
 
@@ -62,9 +77,9 @@ def run_concurrently(monkeypatch):
     monkeypatch.setattr(main, "pack", lambda *a: (time.sleep(0.2), pack(*a)))
 
     def run(arguments):
-        for tensor in (arguments.workspace, arguments.counters, *arguments.buffers[:4]):
+        for tensor in (arguments.counters, *outputs(arguments)):
             tensor.share_memory_()
-        for tensor in (arguments.workspace, *arguments.buffers[:4]):
+        for tensor in outputs(arguments):
             tensor.untyped_storage().fill_(255)
         fork = multiprocessing.get_context("fork")
         shares = [len(range(first, arguments.batch.item_count, 4)) for first in range(4)]
@@ -78,21 +93,25 @@ def run_concurrently(monkeypatch):
     def program(arguments, blocks):
         main.frame_kernel[blocks,](**triton_launch.kernel_arguments(arguments, "interpreter"))
 
-    mixed = Mixed(tuning.INTERPRETED.small)
-    buffers = mixed.plan.buffers(gradient=True)
+    mixed = Mixed(tuning.INTERPRETED.small, form=form)
+    buffers = mixed.buffers()
+    for weight in mixed.weights:
+        weight.share_memory_()
     gpu.prepare(mixed.plan, triton_launch.tiles_for, run)(mixed.weights, buffers, STRENGTH)
     return mixed.error(buffers)
 
 
 @interpreted
-def test_concurrent_programs_wait_for_each_other(monkeypatch):
-    assert run_concurrently(monkeypatch) < 2e-3
+@pytest.mark.parametrize("form", FORMS)
+def test_concurrent_programs_wait_for_each_other(monkeypatch, form):
+    assert run_concurrently(monkeypatch, form) < 2e-3
 
 
 @interpreted
-def test_concurrent_programs_go_wrong_without_their_waits(monkeypatch):
+@pytest.mark.parametrize("form", ["hinge", "step"])
+def test_concurrent_programs_go_wrong_without_their_waits(monkeypatch, form):
     monkeypatch.setattr("frame_kernels.backends.gpu.triton_kernel.main._wait", lambda *_: None)
-    assert not run_concurrently(monkeypatch) < 2e-3
+    assert not run_concurrently(monkeypatch, form) < 2e-3
 
 
 @interpreted
@@ -109,9 +128,10 @@ def test_a_wait_that_cannot_end_is_an_error(monkeypatch):
 
 
 @pytest.mark.parametrize("tiles", [tuning.LARGE, tuning.SMALL], ids=str)
-def test_the_tiles_of_real_gpus(tiles):
-    mixed = Mixed(tiles.size, torch.float32, "cpu" if INTERPRETING else "cuda")
-    buffers = mixed.plan.buffers(gradient=True)
+@pytest.mark.parametrize("form", ["hinge", "step"])
+def test_the_tiles_of_real_gpus(tiles, form):
+    mixed = Mixed(tiles.size, torch.float32, "cpu" if INTERPRETING else "cuda", form=form)
+    buffers = mixed.buffers()
     gpu.prepare(mixed.plan, lambda *_: tiles, triton_launch.run)(mixed.weights, buffers, STRENGTH)
     assert mixed.error(buffers) < 2e-3
 

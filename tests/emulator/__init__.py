@@ -50,6 +50,7 @@ def build(sanitizer=None, plant=None, blocks=2):
     binding = cached_build("binding", [[*compiler, *binding_flags("cuda")]])
     flags = ["-O1", "-g1", f"-fsanitize={sanitizer}"] if sanitizer else ["-O2"]
     flags += ["-march=native", f"-I{HERE}", f"-DFK_EMULATED_BLOCKS={blocks}", "-DFK_SPINS=300000"]
+    flags += ["-DFK_DEFAULT_ONLY"] * bool(plant)  # one variant shows the bug, and builds faster
     inputs = [str(binding / "module.o"), "-xc++", "cuda/launch.cu"]
     command = [*compiler, *flags, "-shared", "-pthread", *inputs, "-o", "_cuda.so"]
     return cached_build("emulator", [command], plant) / "_cuda.so"

@@ -16,5 +16,5 @@ weights, buffers, arguments = pickle.loads(recording.read_bytes())
 weights = [ctypes.create_string_buffer(data, len(data)) for data in weights]
 buffers[1] = b"".join(ctypes.addressof(weight).to_bytes(8, sys.byteorder) for weight in weights)
 buffers = [ctypes.create_string_buffer(data, len(data)) for data in buffers]
-_cuda.launch([*map(ctypes.addressof, buffers), 0], *arguments)
-recording.write_bytes(pickle.dumps([buffer.raw for buffer in buffers]))
+_cuda.launch([*map(ctypes.addressof, buffers), 0, 0][:9], *arguments)  # a step has no gradient
+recording.write_bytes(pickle.dumps([buffer.raw for buffer in weights + buffers]))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from frame_kernels.core.job import Form
 from tests.ptx import adapters
 from tests.ptx.interpreter import run
 from tests.ptx.machine import Cells
@@ -36,6 +37,18 @@ CASES = {
         Layer((6, 5, 2, 1, 2), {"dilation": 2}),
         Layer((1, 3)),
     ],
+    "small": [
+        Layer((100, 120)),
+        Layer((50, 110, 2)),
+        Layer((21, 9, 3, 2), {"groups": 3}),
+        Layer((5, 7, 4, 3), {"stride": 2, "transposed": True}),
+        Layer((3, 1, 3, 3), {"groups": 3}),
+    ],
+}
+DEFAULT_CASES: dict[Form, list[str]] = {
+    "hinge": [name for name in CASES if name != "small"],
+    "distance": ["small"],
+    "step": ["small"],
 }
 # By operand, for values and for gradients. Only the gradient has operands that are rounded.
 TOLERANCES = {"float16": (1e-5, 1e-3), "float32": (1e-5, 1e-5), "float64": (1e-12, 1e-12)}
@@ -70,22 +83,25 @@ def error(actual: Sequence[Tensor], wanted: Sequence[Tensor]) -> float:
     return torch.stack([(a - w).abs().max() / w.abs().max() for a, w in pairs]).max().item()
 
 
-def check(name: str, options: argparse.Namespace) -> bool:
+def check(name: str, form: Form, options: argparse.Namespace) -> bool:
     dtype = torch.float64 if options.precision == "float64" else getattr(torch, options.weights)
     layers = [(weight_of(layer, dtype), layer.options) for layer in CASES[name]]
-    wanted = adapters.expected(layers)
-    launch, ours = adapters.prepare(layers, options.arch, getattr(torch, options.precision))
+    before = [weight.double().clone() if form == "step" else 0 for weight, _ in layers]
+    wanted = adapters.expected(layers, form)
+    launch, ours = adapters.prepare(layers, form, options.arch, getattr(torch, options.precision))
     try:
         cells = run(launch, options.blocks)
     except (Fault, Unsupported) as problem:
-        print(f"\n{name}: FAILED, {problem}")
+        print(f"\n{name}, {form}: FAILED, {problem}")
         return False
     value = error(*([r.total, *r.penalties, *r.sums] for r in (ours, wanted)))
-    gradient = error(ours.gradients, wanted.gradients)
+    gradient = error(
+        *([x - old for x, old in zip(r.written, before, strict=True)] for r in (ours, wanted))
+    )
     limits = TOLERANCES[options.precision]
     passed = value <= limits[0] and gradient <= limits[1]
     verdict = "ok" if passed else "FAILED, mismatch"
-    print(f"\n{name}: {verdict}, value error {value:.1e}, gradient error {gradient:.1e}")
+    print(f"\n{name}, {form}: {verdict}, value error {value:.1e}, gradient error {gradient:.1e}")
     report(cells, Counter(launch.items), options.lines)
     return passed
 
@@ -118,7 +134,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--arch", type=int, choices=[75, 80, 86, 89, 90], default=90)
-    add("--case", choices=CASES, action="append", help="may be repeated; by default, all")
+    add(
+        "--case",
+        choices=CASES,
+        action="append",
+        help="may be repeated; by default, all for the hinge and small for the others",
+    )
+    add("--form", choices=DEFAULT_CASES, action="append", help="may be repeated; by default, all")
     add("--precision", choices=TOLERANCES, default="float16", help="of the products' operands")
     add("--weights", choices=["float32", "float16", "bfloat16"], default="float32")
     add("--blocks", type=int, choices=range(1, 9), default=2, help="resident at once")
@@ -127,7 +149,13 @@ def main() -> int:
     if options.precision == "float64" and options.weights != "float32":
         parser.error("--precision float64 sets the weights' type too; leave out --weights")
     print(f"Triton {adapters.TRITON_VERSION}, sm_{options.arch}, {options.precision} operands")
-    failed = [name for name in options.case or CASES if not check(name, options)]
+    forms = options.form or list(DEFAULT_CASES)
+    if options.weights != "float32":  # a step takes no others
+        forms = [form for form in forms if form != "step"]
+        if not forms:
+            parser.error("--form step needs float32 or float64 weights")
+    runs = [(name, form) for form in forms for name in options.case or DEFAULT_CASES[form]]
+    failed = [f"{name} ({form})" for name, form in runs if not check(name, form, options)]
     print(f"\nFAILED: {', '.join(failed)}" if failed else "\nAll passed.")
     return 1 if failed else 0
 

@@ -84,6 +84,7 @@ _DECODERS |= {
     rf"div\.(?:rn|full|approx)\.{FLOAT}": _plain(2, np.divide),
     rf"rcp\.(?:rn|approx)\.{FLOAT}": _plain(1, np.reciprocal),
     rf"sqrt\.(?:rn|approx)\.{FLOAT}": _plain(1, np.sqrt),
+    r"sqrt\.approx\.ftz\.(f32)": _plain(1, lambda a: np.sqrt(_flushed(a))),
     rf"abs\.{NUMBER}": _plain(1, np.abs),
     rf"neg\.{NUMBER}": _plain(1, np.negative),
     rf"min\.{NUMBER}": _plain(2, np.fmin),

@@ -60,12 +60,17 @@ class Clock:
 
 
 class Region:
-    """One array, with the stamp of the last write to each byte; in shared memory, of reads too."""
+    """One array, with the stamp of the last write to each byte.
+
+    Shared memory and the weights, which are written after they are read, have that of a read too.
+    """
 
     def __init__(self, name: str, start: int, data: Array) -> None:
         self.name, self.start, self.data = name, start, data
         self._written = np.zeros(len(data), np.int64)
-        self._read = np.zeros(len(data), np.int64) if name == "shared" else None
+        self._read = (
+            np.zeros(len(data), np.int64) if name.startswith(("shared", "weight")) else None
+        )
 
     def load(self, clock: Clock, warps: Array | int, offsets: Array, size: int) -> Array:
         """[accesses, size] bytes."""

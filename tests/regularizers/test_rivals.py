@@ -1,3 +1,4 @@
+import copy
 import itertools
 import math
 
@@ -108,6 +109,19 @@ def test_orthogonal_convolutions_is_the_self_convolution_over_several_tiles(back
     z[:, :, size - 1, size - 1] -= torch.eye(101)
     actual = fk.OrthogonalConvolutions(layer, strength=1, backend=backend)()
     assert_same(actual, z.norm(), layer, 1e-5)
+
+
+def test_orthogonal_convolutions_on_every_back_end(target):
+    layer = nn.Conv2d(6, 8, 3, 2, groups=2)
+    grid = roomy_grid(layer)
+    exact = copy.deepcopy(layer).double()
+    wanted = excess(circular_matrix(exact, grid)).norm() / math.sqrt(math.prod(grid))
+    actual = fk.OrthogonalConvolutions(
+        layer.to(target.device), strength=1, backend=target.backend
+    )()
+    (actual + wanted).backward()
+    assert oracle.error(actual, wanted) < target.tolerance()
+    assert oracle.error(layer.weight.grad, exact.weight.grad) < target.tolerance()
 
 
 @seeds
