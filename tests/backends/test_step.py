@@ -114,9 +114,9 @@ def test_repeated_steps_reach_the_centre(target):
 
 
 def test_tiny_entries_of_the_gram_still_move_the_weight(target):
-    """The diagonal is the centre to the last bit, and the other entries are 1e-11 of it."""
+    """The diagonal is the centre to the last bit, and the other entries are 1e-12 of it."""
     case = Case((6, 14))
-    weight = torch.cat([torch.eye(6) / 2, Case((6, 8)).integers() * 2.0**-20], 1)
+    weight = torch.cat([torch.eye(6) / 2, Case((6, 8)).integers() * 2.0**-21], 1)
     others = ~torch.eye(6, dtype=torch.bool)
     wanted = newton_schulz(weight, case, 0.25)[:, :6][others]
     weight = weight.to(target.device)

@@ -49,9 +49,10 @@ def test_every_variant_compiles(architecture):
     platform = "hip" if architecture == "gfx942" else "cuda"
     chosen = EVERYWHERE + VARIANTS[architecture]
     variants = [[platform, architecture, *types, None, form] for *types, form in chosen]
+    afresh = str(int(architecture == 90))  # Triton's cache does not keep the log of ptxas
     output = subprocess.check_output(
         [sys.executable, "-m", "tests.triton_compile", json.dumps(variants)],
-        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_ALWAYS_COMPILE": afresh},
         cwd=ROOT,
     )
     for (_, operand, _), facts in zip(chosen, json.loads(output), strict=True):
