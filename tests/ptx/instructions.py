@@ -83,6 +83,7 @@ _DECODERS |= {
     rf"rem\.{INTEGER}": _plain(2, np.fmod),
     rf"div\.(?:rn|full|approx)\.{FLOAT}": _plain(2, np.divide),
     rf"rcp\.(?:rn|approx)\.{FLOAT}": _plain(1, np.reciprocal),
+    r"rcp\.approx\.ftz\.(f64)": _plain(1, np.reciprocal),  # the first guess in a logarithm
     rf"sqrt\.(?:rn|approx)\.{FLOAT}": _plain(1, np.sqrt),
     r"sqrt\.approx\.ftz\.(f32)": _plain(1, lambda a: np.sqrt(_flushed(a))),
     rf"abs\.{NUMBER}": _plain(1, np.abs),
