@@ -1,6 +1,6 @@
 """Back end "cuda": the precompiled kernel of ``csrc/cuda``, which needs no Triton."""
 
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.records import buffer_addresses
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Launch, Plan
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)  # enum Dtype
+_FORMS = get_args(Form)
 
 
 def check(device: torch.device) -> None:
@@ -23,7 +25,7 @@ def check(device: torch.device) -> None:
 
 
 def prepare(plan: Plan) -> Launch:
-    return gpu.prepare(plan, tiles_for, run)
+    return gpu.prepare(plan, tiles_for if plan.form == "hinge" else _default_tiles, run)
 
 
 def run(arguments: gpu.Arguments) -> None:
@@ -37,8 +39,12 @@ def scale(flat: Tensor, factor: Tensor) -> None:
         native.load("_cuda").scale(flat.data_ptr(), factor.data_ptr(), *sizes, stream)
 
 
-def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
+def _default_tiles(device: torch.device, operand: torch.dtype) -> Tiles:
     return tuning.CUDA_TILES[operand][0]
+
+
+tiles_for = _default_tiles
+"""For the hinge, which alone is built for other tiles too."""
 
 
 def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:
@@ -46,7 +52,7 @@ def kernel_arguments(arguments: gpu.Arguments) -> tuple[Any, ...]:
     memory = (arguments.words, arguments.addresses, arguments.workspace, arguments.counters)
     return (
         [tensor.data_ptr() for tensor in memory] + buffer_addresses(arguments.buffers),
-        (*arguments.batch, plan.row_count),
+        (*arguments.batch, plan.row_count, _FORMS.index(plan.form)),
         arguments.strength,
         _DTYPES.index(plan.dtype),
         _DTYPES.index(arguments.operand),
