@@ -74,6 +74,6 @@ def train(steps: int, seed: int = 0) -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=2000)
+    parser.add_argument("--steps", type=int, default=6000)
     for name, value in train(parser.parse_args().steps).items():
         print(f"{name}: {value:.4g}")

@@ -35,10 +35,10 @@ def network(
     return nn.Sequential(*layers, nn.Flatten(), linear(2048, 128), fk.MaxMin(), linear(128, 10))
 
 
-def margin_loss(logits: Tensor, labels: Tensor, temperature: float = 0.125) -> Tensor:
-    """Cross entropy that asks for the radius's margin. These logits are small, so it sharpens them."""
-    offset = math.sqrt(2) * RADIUS * F.one_hot(labels, logits.shape[1])
-    return F.cross_entropy((logits - offset) / temperature, labels) * temperature
+def margin_loss(logits: Tensor, labels: Tensor) -> Tensor:
+    """Cross entropy that asks for a margin, with the constants of Prach and Lampert (2022)."""
+    offset = math.sqrt(2) * F.one_hot(labels, logits.shape[1])
+    return F.cross_entropy(4 * (logits - offset), labels) / 4
 
 
 def read(folder: Path | None, part: str) -> tuple[Tensor, Tensor]:

@@ -47,7 +47,7 @@ class Runs:
         row: dict[str, object] = dict(settings)
         for name in records[0]:
             values = [record[name] for record in records]
-            extreme = {"least": min, "most": max, "proved": max}.get(name.split()[-1])
+            extreme = {"least": min, "most": max}.get(name.split()[-1])
             row[name] = f"{extreme(values):.4f}" if extreme else spread(values, 2)
         return row
 

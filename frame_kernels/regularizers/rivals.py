@@ -145,8 +145,7 @@ class SRIP(_LayerByLayer):
 class OrthogonalConvolutions(Regularizer):
     """The Frobenius norm of V - I, V the block-Toeplitz Gram (Wang et al., 2020).
 
-    The norm is over the rows of one output position, as in the authors' self-convolution. It runs
-    on the back ends "cpu" and "torch", so on a GPU it is not fused.
+    The norm is over the rows of one output position, as in the authors' self-convolution.
     """
 
     def __init__(

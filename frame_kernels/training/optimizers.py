@@ -1,9 +1,10 @@
 """Calls a function after each step of an optimizer."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
@@ -26,10 +27,21 @@ def checked_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
+def check_trains(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> None:
+    """`weights` are by their layers' labels."""
+    trained = {id(x) for group in optimizer.param_groups for x in group["params"]}
+    for label, weight in weights.items():
+        if weight.requires_grad and id(weight) not in trained:
+            raise ValueError(
+                f"the optimizer does not train {label}, so the constraint would miss its updates; "
+                "pass the optimizer of this model's own parameters, or exclude the layer."
+            )
+
+
 def after_each_step(optimizer: Optimizer, call: Callable[[], None]) -> RemovableHandle:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def hook(optimizer: Optimizer, *_: Any) -> None:
-        # Distributed checkpointing takes a step at rate 0 to make the state, which must change nothing.
+        # Distributed checkpointing makes the state by a step at rate 0, which must change nothing.
         rates = [group.get("lr") for group in optimizer.param_groups]
         if not all(isinstance(rate, (int, float)) and rate == 0 for rate in rates):
             call()
