@@ -3,11 +3,14 @@
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import Trainer
+from transformers import Trainer, TrainerCallback
 
 from frame_kernels.integrations.gradient import GivenRegularizer, add_gradient, regularizer_for
+from frame_kernels.model.selection import GivenBounds
 from frame_kernels.regularizers.base import Regularizer
 from frame_kernels.regularizers.frame import FrameRegularizer
+from frame_kernels.training.constraint import FrameConstraint
+from frame_kernels.training.optimizers import LOST_UNDER_DEEPSPEED
 
 
 class RegularizedTrainer(Trainer):
@@ -52,3 +55,23 @@ class RegularizedTrainer(Trainer):
         assert self.model is not None
         self.regularizer = regularizer_for(self.model, self._given_regularizer, [self.optimizer])
         self._regularized = self.model
+
+
+class ConstraintCallback(TrainerCallback):
+    """Builds a `FrameConstraint` when training starts, and takes its step after the optimizer's.
+
+    `options` are the constraint's `layers`, `exclude`, `passes` and `backend`.
+    """
+
+    constraint: FrameConstraint  # once training has started
+
+    def __init__(self, bounds: GivenBounds, **options: Any) -> None:
+        self._bounds, self._options = bounds, options
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        if args.deepspeed:
+            raise ValueError(LOST_UNDER_DEEPSPEED)
+        self.constraint = FrameConstraint(parts["model"], self._bounds, **self._options)
+
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, **parts: Any) -> None:
+        self.constraint.step()

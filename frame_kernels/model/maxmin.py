@@ -22,7 +22,7 @@ class MaxMin(nn.Module):
                 f"MaxMin needs an even size on axis {self.dim}, not shape {tuple(x.shape)}."
             )
         first, second = x.chunk(2, self.dim)
-        # `maximum` splits the gradient at a tie, and it and `where` take ten times as long on a CPU.
+        # `maximum` splits the gradient at a tie, and like `where` it is ten times slower on a CPU.
         swapped = (second - first).detach().sign_().relu_()
         return torch.cat([first.lerp(second, swapped), second.lerp(first, swapped)], self.dim)
 

@@ -13,6 +13,8 @@ NEWTON_SCHULZ = 0.5
 
 def prepare(job: Job, weights: Sequence[Tensor]) -> list[Part]:
     """Raises if `step` cannot run."""
+    if any(weight.dtype not in (torch.float32, torch.float64) for weight in weights):
+        raise TypeError("the kernels step only float32 and float64 weights.")
     return parts_of(job, weights, (True,) * len(weights))
 
 

@@ -60,7 +60,7 @@ class FrameConstraint:
         self._bounds, self._passes = bounds_of(self._targets, bounds), passes
         replicas = getattr(model, "_orig_mod", model)
         is_ddp = isinstance(replicas, nn.parallel.DistributedDataParallel)
-        self._group = replicas.process_group if is_ddp else None
+        self._group: Any = replicas.process_group if is_ddp else None
         stored, chosen = self._targets.stored(), self._chosen()
         if not chosen:
             raise ValueError("every layer that bounds names is frozen or tied to an embedding.")
@@ -121,7 +121,7 @@ class FrameConstraint:
             )
 
     def _follow(self, stored: list[Tensor]) -> Projection:
-        """Takes the weights as they are now: moved, cast, frozen or thawed. New ones are projected."""
+        """Takes the weights as they now are: moved, cast, frozen or thawed. Projects new ones."""
         chosen, layers = self._chosen(), self._targets.layers
         for index in chosen:
             self._check(index, stored[index])

@@ -16,20 +16,23 @@ from frame_kernels.core.job import Bounds
 from frame_kernels.training.waves import Waves
 
 _ITERATIONS, _FIRST_ITERATIONS = 2, 30
-_FINENESS = 4
+_FINENESS, _SMALL = 4, 256
 _LEAD = 0.1  # of the spectrum's width: the part at each end that the iteration amplifies
 _DIP = 0.06  # of the mean: how far the least eigenvalue may fall between two frequencies
 # The pull is this times the excess, plus the sum of all earlier excesses. With no sum, or with the
 # last correction repeated, it overshot and spectra left the bounds by 15% or more.
 _GAIN = 2
-_FASTEST_RELEASE = 0.2
+_FASTEST_RELEASE, _NEAR = 0.2, 0.05  # as shares of a singular value
 
 
 class Gauge:
     """Uses matrix products alone, so ranks agree to the bit, and never waits for the device."""
 
     def __init__(self, bank: Bank, bounds: Bounds, weight: Tensor) -> None:
-        self.bank, self.bounds, self.waves = bank, bounds, Waves(bank.taps, _FINENESS, weight)
+        # A small layer has few eigenvalues near its ends, so a missed peak shows, and costs little.
+        small = bank.rows * bank.columns <= _SMALL and len(bank.taps) < 3
+        fineness = _FINENESS * (1 + small)
+        self.bank, self.bounds, self.waves = bank, bounds, Waves(bank.taps, fineness, weight)
         ends = 2 if bounds.lower else 1
         dtype = weight.dtype.to_complex() if self.waves.taps else weight.dtype
         generator = torch.Generator().manual_seed(0)
@@ -49,20 +52,27 @@ class Gauge:
         lower, upper = self.bounds
         least, most = self._ends(weight, _ITERATIONS)
         if lower and self.waves.taps:
-            means = weight.reshape(self.bank.groups, -1).square().sum(1) / self.bank.rows
+            norms = _norm(weight.unflatten(0, (self.bank.groups, -1)).flatten(1))[:, 0]
+            means = norms.square() / self.bank.rows
             least = (least - _DIP * (means - least)).clamp_(min=0)
         low = least.clamp(lower, (lower + upper) / 2)
         high = torch.maximum(most.clamp(max=upper), torch.clamp(2 * low, max=upper))
         high.clamp_(min=1e-6 * upper)
         steepest = (high - low) / (high + low) / 2
-        rise = (1 - (least / lower).sqrt_()) if lower else torch.zeros_like(least)
+        rise = 1 - (least / lower).sqrt_() if lower else torch.zeros_like(least)
         excess = torch.stack([rise, 1 - (upper / most).sqrt_()]).nan_to_num_(0)
         excess = excess.clamp_(min=-_FASTEST_RELEASE) / passes
         self.pulls = (self.pulls + excess).clamp_(min=0).clamp_(max=steepest).nan_to_num_(0)
-        rise, fall = (self.pulls + _GAIN * excess).clamp_(min=0).clamp_(max=steepest)
+        pulls = (self.pulls + _GAIN * excess).clamp_(min=0).clamp_(max=steepest)
+        if lower:  # a kernel cannot move one end alone, so where the other is near, both are pulled
+            nearness = (1 + excess * (passes / _NEAR)).clamp_(0, 1)
+            pulls = torch.maximum(pulls, pulls.flip(0) * nearness)
+        rise, fall = pulls
         b = (rise + fall) / (high - low)
         a = rise + b * low
-        factors = torch.stack([a, b]) / (b * most - a).clamp_(min=1)  # so that no sign flips
+        factors: Tensor = torch.stack([a, b]) / (b * most - a).clamp_(
+            min=1
+        )  # so that no sign flips
         return factors[..., None].expand(-1, -1, self.bank.rows).flatten(1)
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
@@ -75,15 +85,13 @@ class Gauge:
             # Some eigenvalue lies within the residual's norm, so that covers the iteration's lag.
             doubt = _norm(residual)
             most = (values + doubt).amax((1, 2), keepdim=True)
-            least = (values - doubt).amin((1, 2), keepdim=True).clamp_(min=0) * bool(
-                self.bounds.lower
-            )
+            least = (values - doubt).amin((1, 2), keepdim=True)
+            least = least.clamp_(min=0) if self.bounds.lower else least.zero_()
             # Chebyshev's recurrence damps the spectrum from the far end to just short of this one.
             far = torch.cat([least, most + _LEAD * (most - least)], 2)[:, :, : values.shape[2]]
             half = (values - far) * ((1 - _LEAD) / 2)
-            ahead = (
-                residual + (values - far - half) * self.vectors - half.square() / 4 * self.previous
-            )
+            ahead = residual + (values - far - half) * self.vectors
+            ahead -= half.square() / 4 * self.previous
             # No direction may die out, and a run that diverged may go on from a checkpoint.
             fresh = 1e-4 * most.nan_to_num(0, 0).clamp_(min=1e-8 * self.bounds.upper) * self.start
             size = _norm(ahead := ahead.nan_to_num_(0, 0, 0) + fresh)

@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+LOST_UNDER_DEEPSPEED = (
+    "DeepSpeed updates its own copy of the weights, so the constraint's step would be lost; "
+    "use DDP or FSDP2."
+)
 _WRAPPERS = ("AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer")
 
 
@@ -21,8 +25,8 @@ def checked_optimizer(optimizer: Any) -> Optimizer:
         )
     if not getattr(type(optimizer).step, "hooked", False):  # as Optimizer.__init__ marks it
         raise TypeError(
-            f"{type(optimizer).__name__} never calls an optimizer's hooks; leave optimizer out, and "
-            "call constraint.step() after its step()."
+            f"{type(optimizer).__name__} never calls an optimizer's hooks; leave optimizer out, "
+            "and call constraint.step() after its step()."
         )
     return optimizer
 

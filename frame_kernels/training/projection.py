@@ -59,7 +59,7 @@ def project_(
     tolerance: float = TOLERANCE,
     progress: bool = True,
 ) -> Projection:
-    """Moves each weight into the bounds by as little as it can, and proves it on the unbounded grid.
+    """Moves weights into the bounds by as little as it can, and proves it on the unbounded grid.
 
     A layer that is inside stays as it is, bit for bit. After an error or an interrupt, no weight
     has changed.
@@ -121,8 +121,8 @@ def project(
         weight, proof, inside = nearest(operator, goal, dtype)
         if not inside:
             raise ProjectionError(
-                f"{layer.label} could not be brought within ({goal.lower:g}, {upper:g}) in {dtype}: "
-                f"it got to ({rounded_down(proof.proved.lower, 4)}, "
+                f"{layer.label} could not be brought within ({goal.lower:g}, {upper:g}) in "
+                f"{dtype}: it got to ({rounded_down(proof.proved.lower, 4)}, "
                 f"{rounded_up(proof.proved.upper, 4)}). No weight has changed. Widen the bounds or "
                 "the tolerance, or exclude the layer."
             )

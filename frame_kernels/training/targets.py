@@ -20,6 +20,7 @@ class Targets:
     """
 
     def __init__(self, model: nn.Module, layers: Selection, exclude: Selection) -> None:
+        self._model = model
         self.layers, _, watch = cover(model, layers, exclude)
         raw = [replace(layer, third=None, standardises=False) for layer in self.layers]
         self._watch = Watch(raw, watch.links, watch.ties)
@@ -47,7 +48,15 @@ class Targets:
 
     def stored(self) -> list[Tensor]:
         """Each layer's parameter, or under FSDP2 this rank's shard of it."""
-        return self._watch.weights()
+        stored = self._watch.weights()
+        if any(map(is_sharded, stored)):
+            from torch.distributed.fsdp import FSDPModule
+
+            # After a forward pass with no backward, a gathered copy would outlive what is written.
+            for module in self._model.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+        return stored
 
 
 def check_writable(layer: Layer, stored: Tensor) -> None:

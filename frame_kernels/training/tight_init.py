@@ -57,7 +57,9 @@ def _tight_frame(bank: Bank, like: Tensor, generator: torch.Generator | None) ->
     """A random weight whose Gram is the identity."""
     weight = torch.zeros_like(like, dtype=result_dtype(like.dtype))
     axes = zip(bank.kernel, bank.phases, strict=True)
-    window = weight[(..., *(slice((n - p) // 2, (n + p) // 2) for n, p in axes))]
+    window = weight[
+        (slice(None), slice(None), *(slice((n - p) // 2, (n + p) // 2) for n, p in axes))
+    ]
     window.copy_(_orthogonal(bank, like, generator).reshape(window.shape))
     return weight
 

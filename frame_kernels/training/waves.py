@@ -15,7 +15,7 @@ class Waves:
     def __init__(self, taps: Sequence[int], fineness: int, like: Tensor) -> None:
         self.fineness = fineness
         self.taps = [count for count in taps if count > 1]
-        self.grid = [fineness * (count - 1) for count in self.taps]
+        self.grid = [max(fineness * (count - 1), fineness + 2) for count in self.taps]
         self.table: Tensor | None = None  # [frequency, tap]
         self.count = math.prod(self.grid[:-1]) * (self.grid[-1] // 2 + 1) if self.taps else 1
         if 1 < (size := math.prod(self.taps)) <= _FFT_TAPS:

@@ -17,8 +17,10 @@ def test_the_examples_run_and_their_assertions_hold(program, tmp_path, monkeypat
     assert {path.name for path in tmp_path.iterdir()} == {"spectra.png", "dual.jpg"}
 
 
-def test_the_certificates_page_runs():
-    exec("\n".join(recipes.snippets(recipes.pages("certificates.md")[0])), {})
+@pytest.mark.parametrize("name", ["certificates.md", "constraint.md"])
+def test_the_other_pages_run(name):
+    for page in recipes.pages(name):
+        exec("\n".join(recipes.snippets(page)), {})
 
 
 def test_the_released_commands_parse():

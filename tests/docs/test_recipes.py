@@ -1,5 +1,6 @@
 """The recipes and the examples run."""
 
+import re
 import runpy
 
 import pytest
@@ -7,7 +8,9 @@ import torch
 import torch._inductor.config
 
 import frame_kernels as fk
+from examples import audio_encoder, certified_classifier
 from tests import ROOT, recipes
+from tests.bench.test_thesis_commands import write_data
 from tests.networks import SCALAR_CODE
 
 
@@ -36,3 +39,13 @@ def test_an_example_trains(path, monkeypatch, tmp_path):
     runpy.run_path(str(path), run_name="__main__")
     assert len(values) > 1
     assert all(value.isfinite() for value in values)
+
+
+def test_the_audio_example_ends_with_a_tight_frame():
+    figures = audio_encoder.train(steps=8)
+    assert figures["B / A, proved"] < 1.02 and figures["the transpose reconstructs, dB"] > 50
+
+
+def test_the_classifier_example_ends_with_a_bound_of_one(tmp_path, capsys):
+    certified_classifier.main(write_data(tmp_path / "images"), steps=8)
+    assert re.search(r"Lipschitz bound (0\.9[4-9]|1\.0000).*\ncertified", capsys.readouterr().out)

@@ -50,6 +50,27 @@ def check_step(train, reentrant=False, clip=0.0, tolerance=1e-5, **options):
     assert error(torch.as_tensor(logged), regularize(start)()) < 1e-5
 
 
+def check_constraint(train):
+    """One step with accumulation is one of the loop that `FrameConstraint` documents."""
+    model = Model(reentrant=True)
+    alone, x = copy.deepcopy(model), torch.randn(SAMPLES, 4)
+    optimizer = torch.optim.SGD(alone.parameters(), 1)
+    fk.FrameConstraint(alone, (1, 1), optimizer=optimizer)
+    alone(x)["loss"].backward()
+    optimizer.step()
+    train(model, x, 0.0, bounds=(1, 1))
+    weights = parameters_to_vector(model.parameters()).detach()
+    assert error(weights, parameters_to_vector(alone.parameters())) < 1e-5
+    if ranks() > 1:
+        assert_equal_on_all_ranks(weights)
+
+
+def assert_equal_on_all_ranks(tensor):
+    first = tensor.clone()
+    dist.broadcast(first, 0)
+    assert torch.equal(tensor, first)
+
+
 def ranks():
     return dist.get_world_size() if dist.is_initialized() else 1
 
@@ -63,12 +84,14 @@ def as_launched():
     return mock.patch.dict(os.environ, RANK=rank, LOCAL_RANK=rank, **sizes)
 
 
-def with_lightning(model, x, clip, *, regularizer=regularize, optimizer=None, scaler=False):
+def with_lightning(
+    model, x, clip, *, regularizer=regularize, optimizer=None, scaler=False, bounds=None
+):
     import lightning
     from lightning.pytorch.plugins import MixedPrecision
     from lightning.pytorch.strategies import DDPStrategy
 
-    from frame_kernels.integrations.lightning import RegularizerCallback
+    from frame_kernels.integrations.lightning import ConstraintCallback, RegularizerCallback
 
     class Module(lightning.LightningModule):
         def training_step(self, batch):
@@ -82,7 +105,7 @@ def with_lightning(model, x, clip, *, regularizer=regularize, optimizer=None, sc
     half = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
     with as_launched():
         trainer = lightning.Trainer(
-            callbacks=[RegularizerCallback(regularizer)],
+            callbacks=[ConstraintCallback(bounds) if bounds else RegularizerCallback(regularizer)],
             accelerator="cpu",
             devices=ranks(),
             strategy=DDPStrategy(find_unused_parameters=not model.reentrant)
@@ -98,13 +121,13 @@ def with_lightning(model, x, clip, *, regularizer=regularize, optimizer=None, sc
             enable_model_summary=False,
         )
         trainer.fit(module, DataLoader(x, batch_size=SAMPLES // 3 // ranks()))
-    return trainer.callback_metrics["penalty"]
+    return trainer.callback_metrics.get("penalty")
 
 
-def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False):
+def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False, bounds=None):
     from transformers import Trainer, TrainingArguments
 
-    from frame_kernels.integrations.transformers import RegularizedTrainer
+    from frame_kernels.integrations.transformers import ConstraintCallback, RegularizedTrainer
 
     class Other(Trainer):
         loss_is_scaled_for_ga = loss_is_scaled
@@ -132,9 +155,14 @@ def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False):
             disable_tqdm=True,
         )
         data = [{"x": row} for row in x]
-        trainer = Mixed(model, settings, train_dataset=data, regularizer=regularize(model))
+        if bounds:
+            trainer = Other(
+                model, settings, train_dataset=data, callbacks=[ConstraintCallback(bounds)]
+            )
+        else:
+            trainer = Mixed(model, settings, train_dataset=data, regularizer=regularize(model))
         assert settings.world_size == ranks()
         if scaler:  # accelerate makes none for the CPU
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64)
         trainer.train()
-    return trainer.state.log_history[0]["penalty"]
+    return trainer.state.log_history[0].get("penalty")

@@ -7,6 +7,7 @@ import torch
 
 from tests.integrations.frameworks import (
     Model,
+    check_constraint,
     check_step,
     regularize,
     with_lightning,
@@ -23,6 +24,11 @@ pytestmark = pytest.mark.filterwarnings("ignore:::lightning", "ignore:.*pin_memo
 @pytest.mark.parametrize("train", [with_lightning, with_trainer])
 def test_once_a_step_and_before_clipping(train, clip):
     check_step(train, clip=clip)
+
+
+@pytest.mark.parametrize("train", [with_lightning, with_trainer])
+def test_the_constraint_steps_once_after_the_optimizer(train):
+    check_constraint(train)
 
 
 @pytest.mark.parametrize("fused", [False, True])

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -349,6 +350,7 @@ def test_ddp_with_reentrant_checkpointing(pair):
 def check_framework(_, train):
     for reentrant in (False, True):
         frameworks.check_step(train, reentrant, clip=0.1)
+    frameworks.check_constraint(train)
     if train is frameworks.with_lightning:
         with pytest.raises(ValueError, match="group= needs DDP"):
             frameworks.check_step(train, regularizer=partial(regularize, group=dist.group.WORLD))
@@ -359,6 +361,44 @@ def test_frameworks(pair, train):
     if pair.device != "cpu":
         pytest.skip("they train on the CPU")
     pair.run(check_framework, train)
+
+
+def check_constraint(device, kind, bounds):
+    def build():
+        model = Network()
+        model.mix = nn.MultiheadAttention(4, 1)
+        return model.double().to(device)
+
+    def trained(model, x, make=torch.optim.SGD):
+        optimizer = make(model.parameters(), lr=0.05)
+        fk.FrameConstraint(model, bounds, optimizer=optimizer)
+        for _ in range(4):
+            optimizer.zero_grad()
+            (-task_loss(model, x)).backward()
+            with torch.no_grad():
+                model(x)  # under FSDP2, the root's weights stay gathered
+            optimizer.step()
+        fk.project_(model, bounds)
+        whole = [p.full_tensor() if isinstance(p, DTensor) else p for p in model.parameters()]
+        return nn.utils.parameters_to_vector(whole).detach()
+
+    x, make = batch(device).double(), torch.optim.SGD
+    if kind == "zero":
+        make = partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.SGD)
+    model = (
+        shard(build())
+        if kind == "fsdp"
+        else DistributedDataParallel(build(), find_unused_parameters=True)
+    )
+    weights = trained(model, own_half(x), make)
+    frameworks.assert_equal_on_all_ranks(weights)
+    assert error(weights, trained(build(), x)) < 1e-6
+
+
+@pytest.mark.parametrize("bounds", [(1, 1), (0.25, 0.5)], ids=str)
+@pytest.mark.parametrize("kind", ["ddp", "zero", "fsdp"])
+def test_the_constraint_keeps_ranks_equal_and_as_one_process(sharding_pair, kind, bounds):
+    sharding_pair.run(check_constraint, kind, bounds)
 
 
 def check_fsdp_with_altered_weights(device):

@@ -1,0 +1,256 @@
+import copy
+import io
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from timm.optim import Lookahead
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict
+from torch.nn.utils import parameters_to_vector, parametrizations
+
+import frame_kernels as fk
+from tests.analysis.test_certificate import finely
+from tests.jacobians import random_layer
+from tests.networks import Network, batch, layers_of
+
+BOUNDS = [(1, 1), (0.25, 0.5), (0, 0.5)]
+
+
+def pushing_out(model, x):
+    """A loss that wants every layer larger."""
+    return -model(x).square().mean()
+
+
+def train(model, optimizer, steps=12, device="cpu"):
+    for _ in range(steps):
+        optimizer.zero_grad()
+        pushing_out(model, batch(device)).backward()
+        optimizer.step()
+
+
+def extremes(model):
+    pairs = [fk.unbounded_grid_bounds(layer, tolerance=0.005) for layer in layers_of(model)]
+    return min(pair.lower for pair in pairs), max(pair.upper for pair in pairs)
+
+
+def assert_near(found, bounds, share=0.05):
+    assert (1 - share) * bounds[0] <= found[0] and found[1] <= (1 + share) * bounds[1]
+
+
+def counted(monkeypatch):
+    calls, step = [], fk.FrameConstraint.step
+    monkeypatch.setattr(fk.FrameConstraint, "step", lambda self: (calls.append(None), step(self)))
+    return calls
+
+
+@pytest.mark.parametrize("bounds", BOUNDS, ids=str)
+@pytest.mark.oldest
+def test_it_holds_at_every_step_what_the_optimizer_would_break(bounds, device):
+    model = Network().to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+    constraint = fk.FrameConstraint(model, bounds, optimizer=optimizer)
+    assert constraint.names == list(constraint.projection) == ["stem", "body.1", "head"]
+    for step in range(30):  # with no warm-up, the first steps find the spectra at their edges
+        train(model, optimizer, 1, device)
+        assert_near(extremes(model), bounds, 0.1 if step < 5 else 0.05)
+    assert max(x.moved for x in fk.project_(model, bounds).values()) < 0.03
+    constraint.remove()
+    train(model, optimizer, 30, device)
+    assert extremes(model)[1] > 1.3 * bounds[1]
+
+
+@pytest.mark.parametrize("seed", range(36))
+def test_every_geometry_under_a_push_on_both_ends(seed):
+    layer, bounds = random_layer(seed).float(), BOUNDS[seed % 3]
+    constraint = fk.FrameConstraint(layer, bounds)
+    push = torch.randn_like(layer.weight)
+    push *= 0.01 * layer.weight.norm().item() / push.norm()
+    for _ in range(25):
+        layer.weight.data += push + 0.01 * (-1) ** seed * layer.weight.data
+        constraint.step()
+    assert_near(finely(layer), bounds)
+
+
+@pytest.mark.parametrize("bounds", [(1, 1), (0.25, 0.5)], ids=str)
+def test_every_back_end_takes_the_same_step(bounds, target):
+    model = Network().to(target.device)
+    fk.init_tight_frame_(model, bounds)
+    twin = copy.deepcopy(model)
+    for each, backend in [(model, target.backend), (twin, "torch")]:
+        constraint = fk.FrameConstraint(each, bounds, passes=1, backend=backend)
+        for layer in layers_of(each):
+            layer.weight.data *= 1.25
+        constraint.step()
+    assert extremes(model)[1] < 1.1 * bounds[1]
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-3)
+
+
+def test_the_inside_of_wide_bounds_is_left_alone_to_the_bit():
+    model = nn.Sequential(nn.Conv2d(4, 24, 3), nn.Conv1d(2, 9, 80), nn.Linear(8, 30))
+    before = parameters_to_vector(model.parameters())
+    for bounds in [(0, 10), (0.02, 10)]:
+        constraint = fk.FrameConstraint(model, bounds)
+        for _ in range(20):
+            constraint.step()
+    assert torch.equal(parameters_to_vector(model.parameters()), before)
+
+
+@pytest.mark.parametrize("bounds", BOUNDS, ids=str)
+def test_it_comes_back_from_a_huge_step_and_from_nan(bounds):
+    model = Network()
+    constraint = fk.FrameConstraint(model, bounds)
+    good = copy.deepcopy(model.state_dict())
+    model.stem.weight.data[0, 0] = math.nan
+    constraint.step()
+    model.load_state_dict(good)
+    for layer in layers_of(model):
+        layer.weight.data *= 10
+    for _ in range(60):
+        constraint.step()
+    assert extremes(model)[1] < 1.05 * bounds[1]
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_with_autocast_a_loss_scale_and_accumulation(fused, monkeypatch):
+    model, calls = Network(), counted(monkeypatch)
+    optimizer = torch.optim.Adam(model.parameters(), 3e-3, fused=fused)
+    fk.FrameConstraint(model, (0.25, 0.5), optimizer=optimizer)
+    scaler = torch.amp.GradScaler("cpu", init_scale=64)
+    for step in range(12):
+        optimizer.zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            for part in batch().chunk(2):
+                scaler.scale(pushing_out(model, part) * (math.inf if step == 3 else 1)).backward()
+            scaler.step(optimizer)
+        scaler.update()
+    assert len(calls) == 11 + fused
+    assert_near(extremes(model), (0.25, 0.5))
+
+
+def test_lbfgs_with_its_closure():
+    model = Network()
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.01, max_iter=3)
+    fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = F.mse_loss(model(batch()), torch.ones(4, 3))
+        loss.backward()
+        return loss
+
+    losses = [optimizer.step(closure).item() for _ in range(8)]
+    assert losses[-1] < 0.8 * losses[0]
+    assert_near(extremes(model), (1, 1))
+
+
+@pytest.mark.oldest
+def test_a_compiled_optimizer_step_gives_the_same_weights():
+    results = []
+    for compiled in (False, True):
+        model = Network()
+        optimizer = torch.optim.SGD(model.parameters(), 0.02)
+        fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
+        if compiled:
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+        train(model, optimizer, 3)
+        results.append(parameters_to_vector(model.parameters()))
+    torch.testing.assert_close(*results)
+
+
+@pytest.mark.parametrize(
+    ("bounds", "passes"), [((1, 1), 1), ((1, 1), 4), ((0.25, 0.5), 4)], ids=str
+)
+def test_a_resumed_run_goes_on_as_it_would_have(bounds, passes):
+    def started(seed):
+        model = Network(seed)
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+        model.constraint = fk.FrameConstraint(model, bounds, optimizer=optimizer, passes=passes)
+        return model, optimizer
+
+    (model, optimizer), (resumed, its_optimizer), file = started(0), started(1), io.BytesIO()
+    train(model, optimizer)
+    torch.save((model, optimizer.state_dict()), file)
+    saved, state = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+    with pytest.raises(RuntimeError, match="build a new one"):
+        saved.constraint.step()
+    resumed.load_state_dict(saved.state_dict())
+    its_optimizer.load_state_dict(state)
+    train(model, optimizer)
+    train(resumed, its_optimizer)
+    assert_near(extremes(resumed), bounds, 0.1 if passes == 1 else 0.05)
+    if passes == 1:  # a single tight pass has no state
+        torch.testing.assert_close(resumed.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_distributed_checkpointing_makes_its_state_without_a_step(monkeypatch):
+    model, calls = Network(), counted(monkeypatch)
+    optimizer = torch.optim.Adam(model.parameters())
+    fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
+    get_state_dict(model, optimizer)
+    assert optimizer.state and not calls
+
+
+def test_frozen_weights_are_left_alone_until_they_thaw():
+    model = Network()
+    model.stem.requires_grad_(False)
+    before, optimizer = model.stem.weight.clone(), torch.optim.Adam(model.parameters(), 3e-3)
+    constraint = fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
+    train(model, optimizer, 2)
+    assert torch.equal(model.stem.weight, before) and "stem" not in constraint.names
+    model.stem.requires_grad_()
+    model.head.requires_grad_(False)
+    before = model.head.weight.clone()
+    train(model, optimizer, 2)
+    assert torch.equal(model.head.weight, before)
+    assert_near(extremes(model), (1, 1))
+
+
+def test_it_follows_a_cast_and_refuses_a_replaced_layer():
+    model = Network()
+    constraint = fk.FrameConstraint(model, (1, 1))
+    model.to(torch.float64, memory_format=torch.channels_last).stem.weight.data *= 1.1
+    constraint.step()
+    assert_near(extremes(model), (1, 1), 0.02)
+    model.head = nn.Linear(4, 3)
+    with pytest.raises(RuntimeError, match="'head' has been replaced"):
+        constraint.step()
+
+
+def test_a_backward_through_weights_that_it_has_written_is_an_error():
+    model = Network()
+    constraint, loss = fk.FrameConstraint(model, (1, 1), passes=1), pushing_out(model, batch())
+    constraint.step()
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()
+
+
+def test_accelerates_wrapper_is_seen_through(monkeypatch):
+    accelerate = pytest.importorskip("accelerate")
+    model, calls = Network(), counted(monkeypatch)
+    optimizer = accelerate.Accelerator(cpu=True).prepare(torch.optim.SGD(model.parameters()))
+    fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
+    train(model, optimizer, 2)
+    assert len(calls) == 2
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: {"optimizer": Lookahead(torch.optim.SGD(m.parameters()))}, "never calls"),
+        (lambda m: {"optimizer": torch.optim.SGD(m.stem.parameters())}, "not train layer 'body.1'"),
+        (lambda m: {"optimizer": m}, "must be a torch.optim.Optimizer"),
+        (lambda m: parametrizations.weight_norm(m.head) and {}, "'head' has a computed"),
+        (lambda m: m.head.bfloat16() and {}, "'head' has a weight in torch.bfloat16"),
+        (lambda m: m.requires_grad_(False) and {}, "frozen"),
+        (lambda m: {"passes": 0}, "passes must be"),
+        (lambda m: {"backend": "cuda"}, "cannot run"),
+    ],
+)
+def test_what_would_do_nothing_is_an_error_at_once(change, message):
+    model = Network()
+    options, before = change(model), model.stem.weight.clone()
+    with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
+        fk.FrameConstraint(model, (1, 1), **options)
+    assert torch.equal(model.stem.weight, before)
