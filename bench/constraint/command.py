@@ -68,6 +68,14 @@ class Runs:
         for bounds in (None, (0.25, 0.5)):
             yield self.row(training.resnet, bounds=bounds)
 
+    def following(self) -> Iterator[dict[str, object]]:
+        """One seed. The wider network has the single pass that a large model gets."""
+        for width, rate, passes in [(16, 3e-3, 4), (48, 3e-3, 1), (48, 3e-4, 1)]:
+            for bounds in [(1, 1), (0.25, 0.5), (0, 0.5)]:
+                settings = {"width": width, "rate": rate, "passes": passes, "bounds": bounds}
+                (record,) = self.of(training.following, self.options.seeds[:1], **settings)
+                yield settings | {name: f"{value:.3f}" for name, value in record.items()}
+
     def audio(self) -> Iterator[dict[str, object]]:
         yield self.row(training.audio, steps=self.options.steps)
 
@@ -76,15 +84,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     timings = {part.__name__: part for part in (speed.step, speed.training_step, speed.projection)}
     parser = argparse.ArgumentParser("python -m bench.constraint", description=__doc__)
     add = parser.add_argument
-    add("parts", nargs="+", choices=["certified", "resnet", "audio", *timings])
+    add("parts", nargs="+", choices=["certified", "resnet", "following", "audio", *timings])
     add("--data", type=Path, help="CIFAR-10 as DATA/train/<class>/* and DATA/test/<class>/*")
     add("--runs", type=Path, default=Path("results/constraint"), help="(default: %(default)s)")
     add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="(default: %(default)s)")
     add("--steps", type=int, default=2000, help="but for the ResNet (default: %(default)s)")
     add("--precision", choices=("bfloat16", "float32"), default="bfloat16", help="of the ResNet")
     options = parser.parse_args(argv)
-    if options.data is None and {"certified", "resnet"} & set(options.parts):
-        parser.error("certified and resnet need --data")
+    if options.data is None and {"certified", "resnet", "following"} & set(options.parts):
+        parser.error("certified, resnet and following need --data")
     torch.manual_seed(0)
     print(hardware())
     for name in options.parts:

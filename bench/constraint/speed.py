@@ -29,20 +29,22 @@ def step() -> Iterator[Row]:
         "Small": resnets.small(16),
     }
     for name, model in models.items():
-        fk.init_tight_frame_(model, (0.375, 0.375))
+        fk.init_tight_frame_(model, (0.371, 0.371))
         for layer in find_layers(model):  # as dense as in training, and still inside
-            layer.weight().data += 1e-5 * torch.randn_like(layer.weight())
+            layer.weight().data += 1e-7 * torch.randn_like(layer.weight())
         calls: dict[str, Call] = {"penalty": forward_backward(fk.FrameRegularizer(model), model)}
         for bounds in [(0.375, 0.375), (0.25, 0.5), (0, 0.5)]:
             constraint = fk.FrameConstraint(copy.deepcopy(model), bounds)
             calls[str(bounds)] = constraint.step
         times = compare(calls, 2)
-        # Both count what they allocate, but for the penalty's gradient.
         memory = {label: peak_memory(call, model) for label, call in calls.items()}
+        workspace = memory["penalty"]
+        memory["penalty"] += sum(layer.weight().nbytes for layer in find_layers(model))  # gradient
         penalty = times.pop("penalty")
         yield {
             "Model": name,
             "Penalty": f"{milliseconds(penalty)} ms, {memory['penalty'] / 1e6:.3g} MB",
+            "MB without its gradient": f"{workspace / 1e6:.3g}",
             "Passes": constraint.passes,
         } | {x: f"{times[x] / penalty:.2f}x, {memory[x] / memory['penalty']:.2f}x" for x in times}
 

@@ -1,8 +1,7 @@
 """The training runs."""
 
-import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import get_args
 
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 import frame_kernels as fk
+from bench.common import resnets
 from bench.defaults.images import OnImages
 from bench.defaults.task import Setup, Split, Task
 from bench.defaults.tasks import TASKS
@@ -64,6 +64,29 @@ def resnet(setup: Setup, seed: int, bounds: tuple[float, float] | None) -> Recor
     return _train(TASKS["small-adamw"], bounds, (nn.Linear,), seed, setup)
 
 
+def following(
+    setup: Setup, seed: int, width: int, rate: float, bounds: tuple[float, float], passes: int
+) -> Record:
+    """The exact extremes over the convolutions, at a constant rate with no warm-up."""
+    torch.manual_seed(seed)
+    model, task = resnets.small(width), replace(TASKS["small-adamw"], batch=32)
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    constraint = fk.FrameConstraint(
+        model, bounds, optimizer=optimizer, exclude=nn.Linear, passes=passes
+    )
+    early, late = [], []
+    for step, loss in zip(range(1, 101), task.losses(model, setup), strict=False):
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if step in (1, 3, 10):
+            early += _extremes(model, constraint.names)
+        elif step in (30, 50, 75, 100):
+            late += _extremes(model, constraint.names)
+    record = {"steps 1 to 10, least": min(early), "steps 1 to 10, most": max(early)}
+    return record | {"later, least": min(late), "later, most": max(late)}
+
+
 def audio(setup: Setup, seed: int, steps: int) -> Record:
     return audio_encoder.train(steps, seed)
 
@@ -84,7 +107,7 @@ def _train(
         if bounds
         else []
     )
-    least, most, seconds, losses = math.inf, 0.0, 0.0, task.losses(model, setup)
+    sampled, seconds, losses = [], 0.0, task.losses(model, setup)
     for step in range(1, task.steps + 1):
         start = time.process_time()
         optimizer.zero_grad()
@@ -92,16 +115,28 @@ def _train(
         optimizer.step()
         schedule.step()
         seconds += (time.process_time() - start) * (step > 1)  # the first reads the data
-        for name in names if step % _SAMPLED_EVERY == 0 else ():
-            layer = model.get_submodule(name)
-            lower, upper = fk.frame_bounds(layer, [16 * s for s in getattr(layer, "stride", ())])
-            least, most = min(least, lower), max(most, upper)
+        if step % _SAMPLED_EVERY == 0:
+            sampled += _extremes(model, names)
     record: Record = {"ms a step": 1e3 * seconds / (task.steps - 1)}
     if bounds:
         lowers, uppers, moves, *_ = zip(
             *fk.project_(model, bounds, exclude=exclude).values(), strict=True
         )
-        record |= {"sampled least": least, "sampled most": most, "last move, %": 100 * max(moves)}
+        record |= {
+            "sampled least": min(sampled),
+            "sampled most": max(sampled),
+            "last move, %": 100 * max(moves),
+        }
         record |= {"proved least": min(lowers), "proved most": max(uppers)}
     with torch.no_grad():
         return record | {x: task.score(model.eval(), setup, x) for x in get_args(Split)}
+
+
+def _extremes(model: nn.Module, names: list[str]) -> list[float]:
+    """Both of each layer, on a circular grid of 16 x 16 cells."""
+    layers = [model.get_submodule(name) for name in names]
+    return [
+        x
+        for layer in layers
+        for x in fk.frame_bounds(layer, [16 * s for s in getattr(layer, "stride", ())])
+    ]

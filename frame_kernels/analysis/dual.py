@@ -45,7 +45,7 @@ def reconstruct(layer: nn.Module, output: Tensor, input_size: Size | None = None
         dual = PseudoInverse(running, axes, output.dtype, device)
         signal = y.to(dual.dtype)
         if layer.bias is not None:
-            signal = signal - layer.bias.to(signal).view(-1, *[1] * len(axes))  # type: ignore[operator]
+            signal = signal - layer.bias.to(device).to(signal).view(-1, *[1] * len(axes))  # type: ignore[operator]
         x = dual.apply(signal)
         with torch.no_grad():
             dual.check_noise(x, y)

@@ -272,7 +272,9 @@ def _other_product(operation: Operation) -> Flow:
 
 
 def _tensor(value: Any) -> Tensor:
-    return torch.as_tensor(value, device="cpu", dtype=torch.float64).detach()
+    if isinstance(value, Tensor):
+        return value.detach().cpu().double()  # some devices have no float64
+    return torch.tensor(value, dtype=torch.float64, device="cpu")
 
 
 def _per_axis(value: Any, axes: int) -> tuple[int, ...]:

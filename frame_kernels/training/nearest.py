@@ -35,9 +35,11 @@ def nearest(operator: Operator, bounds: Bounds, dtype: torch.dtype) -> Found:
 
 
 def _judged(operator: Operator, bounds: Bounds) -> Found:
-    proof = prove(operator, Effort(), goal=bounds)
-    least, most = proof.proved
-    return Found(operator.weight, proof, bounds.lower <= least and most <= bounds.upper)
+    for effort in (Effort("gershgorin"), Effort()):
+        proof = prove(operator, effort, goal=bounds)
+        if inside := bounds.lower <= proof.proved.lower and proof.proved.upper <= bounds.upper:
+            break
+    return Found(operator.weight, proof, inside)
 
 
 class _Search:
@@ -68,6 +70,8 @@ class _Search:
         if most > 1e6:  # so far out that float32 would lose the result
             self.first *= 1e2 / self.first.abs().max() / math.sqrt(self.first[0].numel())
         x = self.first.float() if self.lower > 1e-4 or not self.lower else self.first
+        if self.lower >= _NARROW and (found := self._rescaled(x, own, 2 * _MARGIN)).inside:
+            return found
         self.mask = bank.gather(torch.ones_like(self.operator.weight, dtype=x.dtype))
         work = bank.groups * bank.rows**2 * (bank.columns + 8 * bank.rows)
         fine, coarse = (Waves(bank.taps, fineness, x) for fineness in (8, 4))
@@ -151,11 +155,14 @@ class _Search:
         too_far = most > 1 + most_change or (self.lower and self.lower > least * (1 + most_change))
         if found.inside or too_far or least < self.lower * most:
             return found
-        operator = self.operator._replace(weight=found.weight)
-        proof = prove(operator, Effort(tolerance=self.margin), lower=bool(self.lower))
-        least, most = (value / self.bounds.upper for value in proof.proved)
         margin = self.margin / 4 + torch.finfo(self.dtype).eps
-        if not most or least * (1 - margin) < self.lower * most * (1 + margin):
+        least, most = (value / self.bounds.upper for value in found.proof.proved)
+        reached = self._reached(found).upper
+        if most > (1 + self.margin) * reached or least < self.lower * most * (1 + 2 * margin):
+            operator = self.operator._replace(weight=found.weight)
+            proof = prove(operator, Effort(tolerance=self.margin), lower=bool(self.lower))
+            least, most = (value / self.bounds.upper for value in proof.proved)
+        if not most or least < self.lower * most * (1 + 2 * margin):
             return found
         raised = max(1, self.lower * (1 + margin) / least) if self.lower else 1
         return self._tried(x * math.sqrt(min(raised, (1 - margin) / most)))

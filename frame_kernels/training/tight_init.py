@@ -79,6 +79,6 @@ def _orthogonal(bank: Bank, like: Tensor, generator: torch.Generator | None) -> 
         dtype=result_dtype(like.dtype),
         device=like.device if generator is None else generator.device,
     )
-    q, r = torch.linalg.qr(normal)
+    q, r = torch.linalg.qr(normal.cpu() if normal.is_mps else normal)
     signed: Tensor = torch.where(r.diagonal(dim1=1, dim2=2)[:, None] < 0, -q, q)
     return signed if bank.rows_are_channels else signed.mT
