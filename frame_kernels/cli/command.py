@@ -161,6 +161,8 @@ def _run(options: argparse.Namespace) -> None:
         if failed:
             print(f"frame-kernels: not proved inside --bounds: {few(failed, 3)}", file=sys.stderr)
             sys.exit(_NOT_PROVED)
+        where = "as it runs" if running else "on an unbounded grid"
+        print(f"frame-kernels: every layer is proved inside --bounds, {where}", file=sys.stderr)
 
 
 def _check(options: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from frame_kernels.integrations.gradient import GivenRegularizer, add_gradient, 
 from frame_kernels.model.selection import GivenBounds
 from frame_kernels.regularizers.base import Regularizer
 from frame_kernels.regularizers.frame import FrameRegularizer
-from frame_kernels.training.constraint import FrameConstraint
+from frame_kernels.training.constraint import FrameConstraint, check_arguments
 from frame_kernels.training.optimizers import LOST_UNDER_DEEPSPEED
 
 
@@ -54,6 +54,7 @@ class ConstraintCallback(Callback):
     constraint: FrameConstraint  # once training has started
 
     def __init__(self, bounds: GivenBounds, **options: Any) -> None:
+        check_arguments(bounds, options)
         self._bounds, self._options, self._steps = bounds, options, 0
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -1,6 +1,7 @@
 """Keeps a model's layers near the bounds while it trains."""
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,12 +12,14 @@ from torch.utils.hooks import RemovableHandle
 
 from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import BackendName
-from frame_kernels.core.validation import checked_backend, is_sharded
+from frame_kernels.core.validation import checked_backend, checked_bounds, is_sharded
 from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.training.optimizers import after_each_step, check_trains, checked_optimizer
 from frame_kernels.training.projection import TOLERANCE, Projection, bounds_of, project
 from frame_kernels.training.pull import Pull, Treatment, affordable_passes
-from frame_kernels.training.targets import Targets, check_writable, opened, own_part
+from frame_kernels.training.targets import FROZEN, Targets, check_writable, opened, own_part
+
+_KEPT_PLANS = 2  # besides the newest: a GAN freezes its halves in turn
 
 
 class FrameConstraint:
@@ -28,7 +31,7 @@ class FrameConstraint:
         model: its layers are chosen as in `project_`. Their weights are float32 or float64.
         bounds: (A, B) on the squared singular values, where A = 0 asks for B alone; or a dict of
             them as in `project_`.
-        optimizer: a hook on it calls `step`. It must train every covered layer.
+        optimizer: one or several, whose hooks call `step`. They must train every covered layer.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
         passes: calls of the kernel in one step. More follow the bounds more closely. By default up
@@ -40,7 +43,7 @@ class FrameConstraint:
 
     passes: int
     projection: Projection  # what the first `project_` did
-    _hook: RemovableHandle | None = None
+    _hooks: Sequence[RemovableHandle] = ()
     _active: Sequence[int] = ()
 
     def __init__(
@@ -48,7 +51,7 @@ class FrameConstraint:
         model: nn.Module,
         bounds: GivenBounds,
         *,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Sequence[Optimizer] | None = None,
         layers: Selection = "*",
         exclude: Selection = (),
         passes: int | None = None,
@@ -56,22 +59,32 @@ class FrameConstraint:
     ) -> None:
         if not (passes is None or (isinstance(passes, int) and passes >= 1)):
             raise ValueError(f"passes must be an integer of at least 1, or None, not {passes!r}.")
-        self._targets, self._backend = Targets(model, layers, exclude), checked_backend(backend)
-        self._bounds, self._passes = bounds_of(self._targets, bounds), passes
+        self._targets, self._backend = (
+            Targets(model, bounds, layers, exclude),
+            checked_backend(backend),
+        )
+        self._bounds, self._passes = bounds_of(self._targets), passes
         replicas = getattr(model, "_orig_mod", model)
         is_ddp = isinstance(replicas, nn.parallel.DistributedDataParallel)
         self._group: Any = replicas.process_group if is_ddp else None
-        stored, chosen = self._targets.stored(), self._chosen()
-        if not chosen:
-            raise ValueError("every layer that bounds names is frozen or tied to an embedding.")
+        spared = self._targets.spared()
+        self._trainable = [i for i in self._bounds if spared.get(i, FROZEN) == FROZEN]
+        self._versions: dict[int, int] = {}  # of each weight that it has held, as it left it
+        self._plans: dict[Hashable, list[tuple[list[int], Pull]]] = {}
+        stored = self._targets.stored()
+        if not (chosen := self._chosen(stored)):
+            raise ValueError(f"every layer that bounds names is {next(iter(spared.values()))}.")
         for index in chosen:
             self._check(index, stored[index])
-        if optimizer is not None:
-            optimizer = checked_optimizer(optimizer)
-            check_trains(optimizer, {self._targets.layers[i].label: stored[i] for i in chosen})
-        self.projection = self._follow(stored)
-        if optimizer is not None:
-            self._hook = after_each_step(optimizer, self.step)
+        given = (
+            optimizer if isinstance(optimizer, Sequence) else [optimizer] * (optimizer is not None)
+        )
+        optimizers = [checked_optimizer(each) for each in given]
+        if optimizers:
+            check_trains(optimizers, {self._targets.layers[i].label: stored[i] for i in chosen})
+        self._plan(chosen, stored)
+        self.projection = self._project_new(chosen, stored)
+        self._hooks = [after_each_step(each, self.step) for each in optimizers]
 
     @property
     def names(self) -> list[str]:
@@ -85,19 +98,23 @@ class FrameConstraint:
         if not vars(self):
             raise RuntimeError("a copied or loaded FrameConstraint holds nothing; build a new one.")
         stored, layers = self._targets.stored(), self._targets.layers
-        if self._kinds != _kinds_of(stored):
-            self._follow(stored)
-        for indices, pull in self._pulls:
+        chosen = self._chosen(stored)
+        pulls = self._plan(chosen, stored)
+        if not self._versions.keys() >= set(chosen):
+            self._project_new(chosen, stored)
+        self._active = chosen
+        for indices, pull in pulls:
             if is_sharded(first := stored[indices[0]]):
                 with opened(layers[indices[0]], first) as weight:
                     pull([weight])
             else:
                 pull([own_part(layers[index], stored[index]) for index in indices])
+        self._versions |= {index: stored[index]._version for index in chosen}
 
     def remove(self) -> None:
         """Takes the hook off the optimizer."""
-        if self._hook:
-            self._hook.remove()
+        for hook in self._hooks:
+            hook.remove()
 
     def __repr__(self) -> str:
         pairs = zip(self.names, self._active, strict=True)
@@ -108,9 +125,15 @@ class FrameConstraint:
         """A copy is empty, as optimizers lose their hooks too. A model that has one still saves."""
         return None
 
-    def _chosen(self) -> list[int]:
-        spared = self._targets.spared()
-        return [index for index in self._bounds if index not in spared]
+    def _chosen(self, stored: Sequence[Tensor]) -> list[int]:
+        """With a layer that was trained and then frozen since the last step, as in a GAN's loop."""
+        return [
+            index
+            for index in self._trainable
+            if stored[index].requires_grad
+            or self._targets.named[index]
+            or self._versions.get(index, version := stored[index]._version) != version
+        ]
 
     def _check(self, index: int, stored: Tensor) -> None:
         check_writable(layer := self._targets.layers[index], stored)
@@ -120,9 +143,12 @@ class FrameConstraint:
                 "away; keep the parameters in float32, and use autocast."
             )
 
-    def _follow(self, stored: list[Tensor]) -> Projection:
-        """Takes the weights as they now are: moved, cast, frozen or thawed. Projects new ones."""
-        chosen, layers = self._chosen(), self._targets.layers
+    def _plan(self, chosen: list[int], stored: list[Tensor]) -> list[tuple[list[int], Pull]]:
+        """For the weights as they now are: they may have been moved, cast, frozen or thawed."""
+        key = tuple((i, type(x := stored[i]), x.dtype, x.device, x.shape) for i in chosen)
+        if key in self._plans:
+            return self._plans[key]
+        layers = self._targets.layers
         for index in chosen:
             self._check(index, stored[index])
         weights = {
@@ -143,13 +169,22 @@ class FrameConstraint:
             if alone is None:
                 pull.check([weights[index] for index in indices])
             pulls.append((indices, pull))
-        new = {index: self._bounds[index] for index in chosen if index not in self._active}
+        self._plans = dict(list(self._plans.items())[-_KEPT_PLANS:]) | {key: pulls}
+        return pulls
+
+    def _project_new(self, chosen: list[int], stored: list[Tensor]) -> Projection:
+        new = {index: self._bounds[index] for index in chosen if index not in self._versions}
         projection = project(self._targets, new, TOLERANCE, progress=True)
         for index in new if self._group else ():  # unlike processors may find unlike weights
             dist.broadcast(stored[index].detach(), group=self._group, group_src=0)
-        self._active, self._pulls, self._kinds = chosen, pulls, _kinds_of(stored)
+        self._versions |= {index: stored[index]._version for index in new}
+        self._active = chosen
         return projection
 
 
-def _kinds_of(stored: Sequence[Tensor]) -> list[tuple[object, ...]]:
-    return [(type(x), x.requires_grad, x.dtype, x.device, x.shape) for x in stored]
+def check_arguments(bounds: GivenBounds, options: dict[str, Any]) -> None:
+    """As far as that can be done with no model, for a callback that builds the constraint later."""
+    inspect.signature(FrameConstraint).bind(None, bounds, optimizer=None, **options)
+    for pair in bounds.values() if isinstance(bounds, Mapping) else [bounds]:
+        if pair is not None or pair is bounds:
+            checked_bounds(pair)  # type: ignore[arg-type]

@@ -22,7 +22,9 @@ _DIP = 0.06  # of the mean: how far the least eigenvalue may fall between two fr
 # The pull is this times the excess, plus the sum of all earlier excesses. With no sum, or with the
 # last correction repeated, it overshot and spectra left the bounds by 15% or more.
 _GAIN = 2
-_FASTEST_RELEASE, _NEAR = 0.2, 0.05  # as shares of a singular value
+_FASTEST_RELEASE, _FASTEST_GRIP, _NEAR = 0.2, 0.15, 0.05  # as shares of a singular value
+_DEEPEST = 0.9  # the share of a singular value that one pass may take, so that it keeps its sign
+_WIDE = 4  # B / A
 
 
 class Gauge:
@@ -40,7 +42,7 @@ class Gauge:
         start = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         self.start = (start / _norm(start)).to(weight.device)
         self.vectors, self.previous = self.start, torch.zeros_like(self.start)
-        self.pulls = weight.new_zeros(2, bank.groups)
+        self.sums = weight.new_zeros(2, bank.groups)
         self._ends(weight, _FIRST_ITERATIONS)
 
     def factors(self, weight: Tensor, passes: int) -> Tensor:
@@ -51,29 +53,37 @@ class Gauge:
         """
         lower, upper = self.bounds
         least, most = self._ends(weight, _ITERATIONS)
+        norms = _norm(weight.unflatten(0, (self.bank.groups, -1)).flatten(1))[:, 0]
+        means = norms.square() / self.bank.rows
         if lower and self.waves.taps:
-            norms = _norm(weight.unflatten(0, (self.bank.groups, -1)).flatten(1))[:, 0]
-            means = norms.square() / self.bank.rows
             least = (least - _DIP * (means - least)).clamp_(min=0)
         low = least.clamp(lower, (lower + upper) / 2)
         high = torch.maximum(most.clamp(max=upper), torch.clamp(2 * low, max=upper))
         high.clamp_(min=1e-6 * upper)
-        steepest = (high - low) / (high + low) / 2
         rise = 1 - (least / lower).sqrt_() if lower else torch.zeros_like(least)
         excess = torch.stack([rise, 1 - (upper / most).sqrt_()]).nan_to_num_(0)
-        excess = excess.clamp_(min=-_FASTEST_RELEASE) / passes
-        self.pulls = (self.pulls + excess).clamp_(min=0).clamp_(max=steepest).nan_to_num_(0)
-        pulls = (self.pulls + _GAIN * excess).clamp_(min=0).clamp_(max=steepest)
-        if lower:  # a kernel cannot move one end alone, so where the other is near, both are pulled
-            nearness = (1 + excess * (passes / _NEAR)).clamp_(0, 1)
-            pulls = torch.maximum(pulls, pulls.flip(0) * nearness)
-        rise, fall = pulls
-        b = (rise + fall) / (high - low)
-        a = rise + b * low
-        factors: Tensor = torch.stack([a, b]) / (b * most - a).clamp_(
-            min=1
-        )  # so that no sign flips
+        rise, fall = self._pulls(excess, (high - low) / (high + low) / 2, passes)
+        # Where the low end is far, lowering all but that would starve the layer: its mean stays.
+        pivot = torch.maximum(low, means.minimum(0.75 * high)) if upper > _WIDE * lower else low
+        up = rise / (high - low)
+        end = high if self.waves.taps else most.maximum(high)
+        down = (fall / (end - pivot)).minimum(0.5 / pivot)
+        a, b = up * high + down * pivot, up + down
+        factors: Tensor = torch.stack([a, b]) / ((b * most - a) / _DEEPEST).clamp_(min=1)
         return factors[..., None].expand(-1, -1, self.bank.rows).flatten(1)
+
+    def _pulls(self, excess: Tensor, steepest: Tensor, passes: int) -> Tensor:
+        """``[2, group]``: by what share each pass moves the singular values at the two ends."""
+        if not self.waves.taps:  # a matrix gets all of a pull
+            return excess.clamp(min=0) / passes
+        summand = excess.clamp(-_FASTEST_RELEASE, _FASTEST_GRIP) / passes
+        self.sums = (self.sums + summand).clamp_(min=0).clamp_(max=steepest).nan_to_num_(0)
+        present = excess.clamp(min=-_FASTEST_RELEASE) * (_GAIN / passes)
+        pulls = (self.sums + present).clamp_(min=0).clamp_(max=steepest)
+        if not self.bounds.lower:
+            return pulls
+        # A kernel cannot move one end alone, so where the other is near, both are pulled.
+        return torch.maximum(pulls, pulls.flip(0) * (1 + excess / _NEAR).clamp_(0, 1))
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
         """``[2, group]``: the least eigenvalue, or 0 if it has no bound, and the largest."""

@@ -1,6 +1,6 @@
 """Calls a function after each step of an optimizer."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,9 +31,9 @@ def checked_optimizer(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def check_trains(optimizer: Optimizer, weights: Mapping[str, Tensor]) -> None:
+def check_trains(optimizers: Sequence[Optimizer], weights: Mapping[str, Tensor]) -> None:
     """`weights` are by their layers' labels."""
-    trained = {id(x) for group in optimizer.param_groups for x in group["params"]}
+    trained = {id(x) for each in optimizers for group in each.param_groups for x in group["params"]}
     for label, weight in weights.items():
         if weight.requires_grad and id(weight) not in trained:
             raise ValueError(

@@ -11,7 +11,7 @@ from frame_kernels.analysis.running import RunningLayer
 from frame_kernels.core.job import Bounds
 from frame_kernels.core.progress import tracked
 from frame_kernels.core.text import aligned, printable, rounded_down, rounded_up
-from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
+from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.training.nearest import nearest
 from frame_kernels.training.targets import Targets, check_writable, opened, own_part
 
@@ -68,8 +68,8 @@ def project_(
         model: one layer, or a model whose layers are chosen as in `FrameRegularizer`.
         bounds: (A, B) on the squared singular values, where A = 0 asks for B alone; or a dict of
             them as in `FrameRegularizer`, which leaves the layers that it does not name.
-        layers: which layers to cover, by name pattern, type or predicate. One that is frozen, or
-            tied to an embedding, is covered only if a pattern names it.
+        layers: which layers to cover, by name pattern, type or predicate. One that is frozen,
+            tied to an embedding or part of an adapter is covered only if it is named.
         exclude: which of those to leave out.
         tolerance: where A = B, the lower bound that is proved is this share below A.
         progress: whether to show a progress bar in a terminal or a notebook.
@@ -77,8 +77,8 @@ def project_(
     Raises:
         ProjectionError: it names the layer, and how far it got.
     """
-    targets = Targets(model, layers, exclude)
-    given, spared = bounds_of(targets, bounds), targets.spared()
+    targets = Targets(model, bounds, layers, exclude)
+    given, spared = bounds_of(targets), targets.spared()
     result = project(
         targets, {i: x for i, x in given.items() if i not in spared}, tolerance, progress
     )
@@ -87,13 +87,10 @@ def project_(
     return result
 
 
-def bounds_of(targets: Targets, bounds: GivenBounds) -> dict[int, Bounds]:
-    given = {i: pair for i, pair in sorted(given_bounds(targets.layers, bounds).items()) if pair}
-    if not given:
-        raise TypeError(
-            f"bounds must be a pair of numbers (A, B), or a dict of them, not {bounds!r}."
-        )
-    return given
+def bounds_of(targets: Targets) -> dict[int, Bounds]:
+    if not targets.bounds:
+        raise TypeError("bounds must be a pair of numbers (A, B), or a dict that has one.")
+    return targets.bounds
 
 
 @torch.no_grad()

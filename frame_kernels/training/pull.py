@@ -28,6 +28,8 @@ class Treatment(NamedTuple):
     @classmethod
     def of(cls, bank: Bank, bounds: Bounds, passes: int) -> "Treatment":
         tight, predicts = bounds.upper <= _TIGHT * bounds.lower, passes > 1
+        if bank.tap_count == 1 and not tight:  # one pass takes its ends just where they belong
+            return cls(tight, 1, False)
         # A matrix converges quadratically, and a bank far from square nearly as fast.
         if bank.tap_count == 1 or (tight and bank.columns >= 2 * bank.rows):
             passes = -(-passes // 2)

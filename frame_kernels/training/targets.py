@@ -1,7 +1,7 @@
 """The layers whose weights are to be written, and the way to write them."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
@@ -9,41 +9,58 @@ from typing import Any
 from torch import Tensor, nn
 
 from frame_kernels.core.validation import check_weight, few, is_list, is_sharded
+from frame_kernels.model.adapters import is_adapter
 from frame_kernels.model.layer import Layer
-from frame_kernels.model.selection import Selection, cover
+from frame_kernels.model.selection import GivenBounds, Selection, cover, given_bounds
 from frame_kernels.model.watch import Watch
+
+FROZEN = "frozen"
 
 
 class Targets:
-    """The selected layers. One that is frozen or tied to an embedding is spared, unless a pattern
-    names it.
+    """The selected layers, and the bounds given for each.
+
+    One that is frozen, tied to an embedding or part of an adapter is spared, unless a pattern in
+    `layers` or `bounds` names it.
     """
 
-    def __init__(self, model: nn.Module, layers: Selection, exclude: Selection) -> None:
+    def __init__(
+        self, model: nn.Module, bounds: GivenBounds, layers: Selection, exclude: Selection
+    ) -> None:
         self._model = model
         self.layers, _, watch = cover(model, layers, exclude)
+        self.bounds = {i: x for i, x in sorted(given_bounds(self.layers, bounds).items()) if x}
         raw = [replace(layer, third=None, standardises=False) for layer in self.layers]
         self._watch = Watch(raw, watch.links, watch.ties)
-        self._named = [x.module is model or _names(layers, x.name) for x in self.layers]
-        tables = [x for x in model.modules() if isinstance(x, (nn.Embedding, nn.EmbeddingBag))]
-        embedded = {id(parameter) for table in tables for parameter in table.parameters()}
-        self._tied = [any(id(source) in embedded for source in x.sources()) for x in self.layers]
-        if len(self.spared()) == len(self.layers):
+        keys = set(bounds) if isinstance(bounds, Mapping) else set()
+        self.named = [
+            x.module is model or x.name in keys or _names(layers, x.name) for x in self.layers
+        ]
+        self._shared = {
+            id(parameter): "part of an adapted layer"
+            if is_adapter(part)
+            else "tied to an embedding"
+            for part in model.modules()
+            if isinstance(part, (nn.Embedding, nn.EmbeddingBag)) or is_adapter(part)
+            for parameter in part.parameters()
+        }
+        if len(spared := self.spared()) == len(self.layers):
             raise ValueError(
-                "every selected layer is frozen or tied to an embedding; to change such a layer, "
-                f"name it in layers, as one of {few([layer.name for layer in self.layers], 3)}."
+                f"every selected layer is {' or '.join(sorted(set(spared.values())))}; to change "
+                f"such a layer, name it in layers: {few([x.name for x in self.layers], 3)}."
             )
 
     def spared(self) -> dict[int, str]:
         """By index, why each such layer is left alone now."""
         reasons = {}
         for index, layer in enumerate(self.layers):
-            if self._named[index]:
+            if self.named[index]:
                 continue
-            if self._tied[index]:
-                reasons[index] = "tied to an embedding"
-            elif not any(source.requires_grad for source in layer.sources()):
-                reasons[index] = "frozen"
+            sources = layer.sources()
+            if shared := [self._shared[id(x)] for x in sources if id(x) in self._shared]:
+                reasons[index] = shared[0]
+            elif not any(source.requires_grad for source in sources):
+                reasons[index] = FROZEN
         return reasons
 
     def stored(self) -> list[Tensor]:

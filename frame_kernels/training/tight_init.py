@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from frame_kernels.core.geometry import Bank, bank_of
 from frame_kernels.core.plan import result_dtype
 from frame_kernels.core.validation import is_sharded
-from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
+from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.training.targets import Targets, check_writable, own_part
 
 
@@ -30,13 +30,13 @@ def init_tight_frame_(
         model: one layer, or a model whose layers are chosen as in `FrameRegularizer`.
         bounds: (A, B), or a dict of them as in `FrameRegularizer`, for eigenvalues of (A + B) / 2.
             A layer with none keeps its gain, which is its mean eigenvalue.
-        layers: which layers to cover, by name pattern, type or predicate. One that is frozen, or
-            tied to an embedding, is covered only if a pattern names it.
+        layers: which layers to cover, by name pattern, type or predicate. One that is frozen,
+            tied to an embedding or part of an adapter is covered only if it is named.
         exclude: which of those to leave out.
         generator: the source of randomness; PyTorch's global one by default, as in ``nn.init``.
     """
-    targets = Targets(model, layers, exclude)
-    given, stored = given_bounds(targets.layers, bounds), targets.stored()
+    targets = Targets(model, bounds, layers, exclude)
+    given, stored = targets.bounds, targets.stored()
     chosen = sorted(set(range(len(stored))) - set(targets.spared()))
     for index in chosen:  # first, so that a refusal leaves the model untouched
         check_writable(targets.layers[index], stored[index])

@@ -31,6 +31,14 @@ def test_the_constraint_steps_once_after_the_optimizer(train):
     check_constraint(train)
 
 
+def test_the_constraints_callback_refuses_bad_arguments_at_once():
+    from frame_kernels.integrations.lightning import ConstraintCallback
+
+    for bounds, options in [((1, 0), {}), ((0, 1), {"tolerance": 0.1}), (None, {})]:
+        with pytest.raises((TypeError, ValueError), match=r"bounds must|tolerance"):
+            ConstraintCallback(bounds, **options)
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_lightning_with_a_loss_scale(fused):
     optimizer = partial(torch.optim.SGD, fused=fused)

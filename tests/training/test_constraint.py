@@ -207,6 +207,32 @@ def test_frozen_weights_are_left_alone_until_they_thaw():
     assert_near(extremes(model), (1, 1))
 
 
+def test_two_optimizers_whose_layers_are_frozen_in_turn():
+    for hooked in (False, True):
+        model = Network()
+        halves = [model.stem, nn.ModuleList([model.body, model.head])]
+        optimizers = [torch.optim.Adam(half.parameters(), 3e-3) for half in halves]
+        constraint = fk.FrameConstraint(model, (0, 0.5), optimizer=optimizers * hooked)
+        for _ in range(20):
+            for half, optimizer in zip(halves, optimizers, strict=True):
+                model.requires_grad_(False)
+                half.requires_grad_()
+                train(model, optimizer, 1)
+            constraint.step()
+        assert_near(extremes(model), (0, 0.5))
+
+
+@pytest.mark.parametrize("spike", [1.5, 3, 36])
+def test_a_cap_takes_a_spike_to_the_bound_and_spares_the_rest(spike):
+    layer = nn.Linear(32, 32)
+    constraint = fk.FrameConstraint(layer, (0, 1))
+    layer.weight.data = torch.tensor([spike] + [0.5] * 31).sqrt().diag()
+    for _ in range(10):
+        constraint.step()
+    top, *others = layer.weight.diagonal().tolist()
+    assert 0.8 < top < 1.01 and all(0.4 < value**2 < 0.6 for value in others)
+
+
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
     model = Network()
     constraint = fk.FrameConstraint(model, (1, 1))

@@ -86,7 +86,7 @@ def test_the_result_says_what_padding_voids_and_what_was_left():
     model = Network()
     model.body[1].requires_grad_(False)
     before = copy.deepcopy(model)
-    result = fk.project_(model, {"stem": (1, 2), "body.1": (1, 2)})
+    result = fk.project_(model, {"stem": (1, 2), "body*": (1, 2)})
     assert list(result) == ["stem"] and result["stem"][3:] == ("upper", "zero padding")
     assert result.passed_over == {"body.1": "frozen", "head": "no bounds"}
     assert "upper (zero padding)" in str(result) and "left alone (frozen)" in str(result)
@@ -150,3 +150,11 @@ def test_refusals_change_nothing(layer, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fk.project_(model, **{"bounds": (1, 1)} | options)
     assert_unchanged(model, before)
+
+
+def test_an_adapters_parts_wait_to_be_named_and_a_frozen_layer_can_be():
+    peft = pytest.importorskip("peft")
+    model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["head"]), Network())
+    with pytest.raises(ValueError, match="frozen or part of an adapted layer"):
+        fk.project_(model, (0, 1))
+    assert list(fk.project_(model, {"stem": (0, 0.1), "*": (0, 1)})) == ["stem"]
