@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -82,9 +83,8 @@ def _axes(running: RunningLayer, size: Sequence[int], input_size: Size | None) -
     """Of the run that gives an output of this `size`."""
     bank, geometry, padding = running.borders
     label, lengths = running.layer.label, []
-    for index, (length, stride, span) in enumerate(
-        zip(size, geometry.stride, spans(bank, geometry), strict=True)
-    ):
+    for index, span in enumerate(spans(bank, geometry)):
+        length, stride = size[index], geometry.stride[index]
         unpadded = span + 1 - sum(padding.amounts[index])
         if geometry.transposed:
             lengths.append((length - unpadded - padding.extra[index]) // stride + 1)
@@ -99,14 +99,8 @@ def _axes(running: RunningLayer, size: Sequence[int], input_size: Size | None) -
     axes = running.axes(lengths if input_size is None else input_size)
     given = tuple(axis.pixels if geometry.transposed else axis.windows for axis in axes)
     if geometry.transposed:  # `output_size` can have chosen another output padding
-        slack = [
-            (n - axis.pixels + extra)
-            for n, axis, extra in zip(size, axes, padding.extra, strict=True)
-        ]
-        if all(
-            0 <= extra < max(axis.stride, axis.dilation)
-            for extra, axis in zip(slack, axes, strict=True)
-        ):
+        extras = np.subtract(size, given) + padding.extra
+        if ((extras >= 0) & (extras < np.maximum(geometry.stride, geometry.dilation))).all():
             return [axis._replace(pixels=n) for axis, n in zip(axes, size, strict=True)]
     elif given == tuple(size):
         return axes

@@ -167,17 +167,14 @@ def _matrix(operation: Operation) -> Flow:
     names = {"linear": "input weight", "matmul": "input other", "mm": "input mat2"}
     left, right = names.get(operation.name, "mat1 mat2").split()
     on_the_left = isinstance(operation[right], Flow)
-    flow, weight = (
-        operation.only(right if on_the_left else left),
-        operation[left if on_the_left else right],
-    )
+    varying, fixed = (right, left) if on_the_left else (left, right)
+    flow, weight = operation.only(varying), operation[fixed]
     if weight.ndim > 2:
         raise NoRule("has no rule for a batch of matrices")
     # A scale can be folded in only if the matrix's outputs are the result's last axis.
     folds = weight.ndim == 2 and not on_the_left
-    product = flow.times(
-        LinearMap(torch.atleast_2d(weight), Geometry(transposed=operation.name != "linear"))
-    )
+    geometry = Geometry(transposed=operation.name != "linear")
+    product = flow.times(LinearMap(torch.atleast_2d(weight), geometry))
     alpha = abs(operation.arguments.get("alpha", 1))
     if folds and alpha == 1:
         return product
@@ -235,21 +232,18 @@ def _max_pool(operation: Operation) -> Flow:
     """A pixel can be the largest of every window that it is in."""
     flow, axes = operation.only(), int(operation.name.partition("pool")[2][0])
     copies = 1
-    for axis, (pixels, windows) in enumerate(
-        zip(flow.shape[-axes:], operation.shape[-axes:], strict=True)
-    ):
+    for axis in range(-axes, 0):
+        pixels, windows = flow.shape[axis], operation.shape[axis]
         if "adaptive" in operation.name:
-            starts, ends = (
-                np.arange(windows) * pixels // windows,
-                -(np.arange(1, windows + 1) * -pixels // windows),
-            )
-            most = np.bincount(np.concatenate(list(map(np.arange, starts, ends)))).max()
+            edges = np.arange(windows + 1) * pixels
+            members = map(np.arange, edges[:-1] // windows, -(-edges[1:] // windows))
+            most = np.bincount(np.concatenate(list(members))).max()
         else:
-            size = _per_axis(operation["kernel_size"], axes)[axis]
-            stride = _per_axis(operation["stride"] or operation["kernel_size"], axes)[axis]
-            most = math.ceil(
-                size * math.gcd(stride, _per_axis(operation["dilation"], axes)[axis]) / stride
+            size, dilation = (
+                _per_axis(operation[x], axes)[axis] for x in ("kernel_size", "dilation")
             )
+            stride = _per_axis(operation["stride"] or operation["kernel_size"], axes)[axis]
+            most = math.ceil(size * math.gcd(stride, dilation) / stride)
         copies *= min(windows, int(most))
     return flow.times(math.sqrt(copies))
 
