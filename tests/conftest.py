@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from frame_kernels.backends import choice, native
-from frame_kernels.backends.gpu import cuda, tuning
-from frame_kernels.runtime import parts
-from tests import emulator
-
 # Triton decides between its compiler and its interpreter when it is imported.
 INTERPRETING = not torch.cuda.is_available()
 if INTERPRETING:
     os.environ["TRITON_INTERPRET"] = "1"
+
+from frame_kernels.backends import choice, native  # noqa: E402
+from frame_kernels.backends.gpu import cuda, tuning  # noqa: E402
+from frame_kernels.runtime import parts  # noqa: E402
+from tests import emulator  # noqa: E402
 
 # OpenMP threads spin while they wait, which is ruinous when parallel workers share the cores.
 if "PYTEST_XDIST_WORKER" in os.environ:

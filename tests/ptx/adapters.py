@@ -1,19 +1,12 @@
 """All that these tools know of the package: how its Triton kernel is compiled and called."""
 
-import os
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
-
-from tests.ptx.interpreter import Launch
-from tests.ptx.memory import POISON, Array
-
-os.environ["TRITON_INTERPRET"] = "0"  # before Triton is imported
-
 import triton
+from torch import Tensor
 from triton.backends.compiler import GPUTarget
 
 from frame_kernels.backends.gpu import launch as gpu
@@ -24,6 +17,8 @@ from frame_kernels.backends.pytorch import launch as pytorch
 from frame_kernels.core.job import DEFAULT_BOUNDS, Form, Job, LayerSpec
 from frame_kernels.core.plan import Buffers, Plan, make_plan
 from frame_kernels.core.validation import checked_geometry
+from tests.ptx.interpreter import Launch
+from tests.ptx.memory import POISON, Array
 
 TRITON_VERSION = triton.__version__
 STRENGTH = 0.5
