@@ -41,6 +41,8 @@ if platform.machine() == "x86_64":
 
 # sm_80 code also runs on sm_86 and sm_89; the driver compiles the PTX for anything after sm_90.
 ARCHITECTURES = ["arch=compute_80,code=sm_80", "arch=compute_90,code=[sm_90,compute_90]"]
+# For T4 and V100, the first that nvcc knows: sm_70 code runs on both, but CUDA 13 has dropped it.
+OLD_ARCHITECTURES = ["70", "75"]
 
 Steps = tuple[dict[str, list[str]], list[str]]  # the command for each object, and the linker's
 
@@ -62,12 +64,20 @@ def cpu_steps() -> Steps:
     return objects, [*CXX, *SHARED, *THREADS, *CXXFLAGS]
 
 
+def old_architecture() -> list[str]:
+    if not shutil.which(NVCC):
+        return []
+    known = subprocess.run([NVCC, "--list-gpu-code"], capture_output=True, text=True).stdout.split()
+    return [f"arch=compute_{x},code=sm_{x}" for x in OLD_ARCHITECTURES if f"sm_{x}" in known][:1]
+
+
 def cuda_steps() -> Steps:
-    targets = [f"-gencode={architecture}" for architecture in ARCHITECTURES]
+    targets = [f"-gencode={architecture}" for architecture in ARCHITECTURES + old_architecture()]
     host = f"-Xcompiler={','.join(HOST)}"
+    compiler = [NVCC, "-std=c++17", "-O3", "--threads=0", *targets, host]  # targets side by side
     objects = {
         "module.o": [*CXX, "-std=c++17", "-O2", *HOST, *binding("cuda")],
-        "launch.o": [NVCC, "-std=c++17", "-O3", *targets, host, str(CSRC / "cuda/launch.cu")],
+        "launch.o": [*compiler, str(CSRC / "cuda/launch.cu")],
     }
     return objects, [NVCC, "-shared", "-cudart=static", *targets]
 

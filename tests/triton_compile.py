@@ -71,6 +71,8 @@ def compile_variant(platform, architecture, weight, operand, tiles, form="hinge"
     facts = {"shared": compiled.metadata.shared}
     if platform == "hip":
         return facts | {"traps": compiled.asm["amdgcn"].count("s_trap 2")}
+    if architecture == 70:  # ptxas has built it, but newer disassemblers cannot read it
+        return facts | {"traps": compiled.asm["ptx"].count("trap;")}
     sass = disassemble(compiled.asm["cubin"])
     if "FRAME_KERNELS_DUMP" in os.environ:
         Path(os.environ["FRAME_KERNELS_DUMP"]).write_text(compiled.asm["ttgir"] + sass)

@@ -47,8 +47,7 @@ __device__ __forceinline__ void do_tile(const Work<V>& work) {
 }
 
 template <class V>
-__global__ void __launch_bounds__(V::THREADS, 2)
-    frame_kernel(const __grid_constant__ Arguments arguments) {
+__device__ __forceinline__ void take_item(const Arguments& arguments) {
   Current& current = *reinterpret_cast<Current*>(shared_memory);
   if (threadIdx.x == 0)  // blocks may start in any order
     current.index =
@@ -98,6 +97,21 @@ __global__ void __launch_bounds__(V::THREADS, 2)
     if (item.kind == HINGE)
       Counter(arguments.counters[LAYERS_DONE]).fetch_add(1, cuda::memory_order_release);
   }
+}
+
+// Before sm_80, operands are never float16: see operand_dtype in launch.py.
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define FK_HAS_HALF false
+#else
+#define FK_HAS_HALF true
+#endif
+
+template <class V>
+__global__ void __launch_bounds__(V::THREADS, 2)
+    frame_kernel(const __grid_constant__ Arguments arguments) {
+  static_assert(V::HALF || sizeof(Current) + V::SHARED_BYTES <= 64 << 10, "a T4 has no more");
+  if constexpr (FK_HAS_HALF || !V::HALF) take_item<V>(arguments);
+  else __trap();
 }
 
 constexpr int SCALING_THREADS = 256, SCALING_BLOCKS = 1024;

@@ -114,10 +114,16 @@ def test_compiled_code(tmp_path):
     kernels = disassemble(Path(native.load("_cuda").__file__).read_bytes()).split("Function : ")[1:]
     kernels = [sass for sass in kernels if "frame_kernel" in sass.splitlines()[0]]
     built_for = Counter(re.search(r"EF_CUDA_SM(\d+)", sass)[1] for sass in kernels)
-    assert built_for == dict.fromkeys(["80", "90"], len(VARIANTS) + len(FOR_SQUARES))
+    old = min(built_for)
+    assert old in ("70", "75")
+    assert built_for == dict.fromkeys([old, "80", "90"], len(VARIANTS) + len(FOR_SQUARES))
     for sass in kernels:
-        assert ("HMMA" in sass) == ("__half" in sass.splitlines()[0])
-        assert re.search(r"LDGSTS\S*\.128", sass)
+        half = "__half" in sass.splitlines()[0]
+        if f"EF_CUDA_SM{old}" in sass:
+            assert half or re.search(r"\b[FD]FMA", sass)
+        else:
+            assert ("HMMA" in sass) == half
+            assert re.search(r"LDGSTS\S*\.128", sass)
         assert not re.search(r"\b(STL|LDL)", sass)
         assert not re.search(r"LDG\S*\.CONSTANT", sass)
         assert "BPT.TRAP" in sass

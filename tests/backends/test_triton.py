@@ -21,15 +21,17 @@ pytest.importorskip("triton")
 
 interpreted = pytest.mark.skipif(not INTERPRETING, reason="needs Triton's interpreter")
 
-# Weight, operand and form; "step" and "distance" are one kernel. Every architecture gets the
-# default of both kernels, and the hinge with each type of operand. The weight's type matters only
-# to the loads of pack items, so its other pairings are shared out.
+# Weight, operand and form; "step" and "distance" are one kernel. Each architecture from sm_80 gets
+# the default of both kernels, and the hinge with each type of operand. The weight's type matters
+# only to the loads of pack items, so its other pairings are shared out.
 EVERYWHERE = [
     ("float32", "float16", "hinge"),
     ("float32", "float16", "step"),
     ("float64", "float64", "hinge"),
 ]
 VARIANTS = {
+    70: [("float32", "float32", "hinge")],
+    75: [("float32", "float32", "step")],
     80: [("float32", "float32", "hinge"), ("float64", "float64", "step")],
     89: [("float16", "float32", "hinge")],
     90: [
@@ -41,13 +43,13 @@ VARIANTS = {
     100: [("bfloat16", "float32", "hinge")],
     "gfx942": [("float32", "float32", "hinge")],
 }
-SHARED_MEMORY = {80: 163 << 10, 89: 99 << 10, 90: 227 << 10, 100: 227 << 10, "gfx942": 64 << 10}
+SHARED_KIB = {70: 96, 75: 64, 80: 163, 89: 99, 90: 227, 100: 227, "gfx942": 64}
 
 
-@pytest.mark.parametrize("architecture", SHARED_MEMORY)
+@pytest.mark.parametrize("architecture", SHARED_KIB)
 def test_every_variant_compiles(architecture):
     platform = "hip" if architecture == "gfx942" else "cuda"
-    chosen = EVERYWHERE + VARIANTS[architecture]
+    chosen = EVERYWHERE * (architecture not in (70, 75)) + VARIANTS[architecture]
     variants = [[platform, architecture, *types, None, form] for *types, form in chosen]
     afresh = str(int(architecture == 90))  # Triton's cache does not keep the log of ptxas
     output = subprocess.check_output(
@@ -56,9 +58,9 @@ def test_every_variant_compiles(architecture):
         cwd=ROOT,
     )
     for (_, operand, _), facts in zip(chosen, json.loads(output), strict=True):
-        assert facts["shared"] <= SHARED_MEMORY[architecture]
+        assert facts["shared"] <= SHARED_KIB[architecture] << 10
         assert facts["traps"] >= 1
-        if platform == "cuda":
+        if platform == "cuda" and architecture != 70:
             assert facts["noncoherent_loads"] == 0
         if architecture in (80, 90) and operand == "float16":
             assert facts["spills"] == 0
