@@ -1,8 +1,17 @@
-"""What the user's settings let PyTorch do to float32."""
+"""What the user's settings let PyTorch do to float32, and a product that withstands it."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
+
+
+@functools.cache
+def predates_tf32(device: torch.device) -> bool:
+    """Whether it is a GPU such as the T4 or the V100, on which allowing TF32 changes nothing."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
 def products_are_rounded(device: torch.device, convolutions: bool = True) -> bool:
@@ -12,4 +21,29 @@ def products_are_rounded(device: torch.device, convolutions: bool = True) -> boo
         "cuda": [backends.cuda.matmul, backends.cudnn.conv],
         "cpu": [backends.mkldnn.matmul, backends.mkldnn.conv],
     }.get(device.type, [])
-    return any(x.fp32_precision in ("tf32", "bf16") for x in settings[: 1 + convolutions])
+    allowed = any(x.fp32_precision in ("tf32", "bf16") for x in settings[: 1 + convolutions])
+    return allowed and not predates_tf32(device)
+
+
+def in_pieces(multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """A product as exact as float32's, by a `multiply` that may round its operands.
+
+    The setting is global, so turning it off for a while would change other threads' products.
+    Instead each operand is cut into three pieces that no rounding changes. Three of their nine
+    products lie below float32's last bit.
+    """
+    lefts, rights = _pieces(left), _pieces(right)
+    total = multiply(lefts[2], rights[0])
+    for i, j in ((1, 1), (0, 2), (1, 0), (0, 1), (0, 0)):  # the smallest first
+        total += multiply(lefts[i], rights[j])
+    return total
+
+
+def _pieces(tensor: Tensor) -> list[Tensor]:
+    if tensor.is_complex():
+        parts = torch.view_as_real(tensor.resolve_conj())
+        return [torch.view_as_complex(piece) for piece in _pieces(parts)]
+    high = tensor.bfloat16().float()
+    rest = tensor - high
+    middle = rest.bfloat16().float()
+    return [high, middle, rest.sub_(middle)]

@@ -16,6 +16,7 @@ from frame_kernels.backends.gpu.schedule import Batch, Schedule, make_schedule
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.records import Addresses
 from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
+from frame_kernels.core.precision import predates_tf32
 
 OFFSET_LIMIT = 1 << 31
 _KEPT_UPLOADS = 32  # per plan
@@ -39,8 +40,8 @@ class Arguments(NamedTuple):
 
 
 def check_capability(device: torch.device) -> None:
-    if torch.cuda.get_device_capability(device) < (8, 0):
-        raise Unavailable("it needs compute capability 8.0 or later")
+    if torch.cuda.get_device_capability(device) < (7, 0):
+        raise Unavailable("it needs compute capability 7.0 or later")
 
 
 def precision() -> str:
@@ -48,9 +49,17 @@ def precision() -> str:
     return torch.backends.cudnn.conv.fp32_precision  # type: ignore[attr-defined, no-any-return]
 
 
-def operand_dtype(real: torch.dtype) -> torch.dtype:
-    """Scaled float16 has TF32's mantissa, so it is used while cuDNN may use TF32."""
-    return torch.float16 if real == torch.float32 and precision() == "tf32" else real
+def operand_dtype(real: torch.dtype, device: torch.device) -> torch.dtype:
+    """Scaled float16 has TF32's mantissa, so it is used where cuDNN may use TF32."""
+    rounds = real == torch.float32 and precision() == "tf32" and not predates_tf32(device)
+    return torch.float16 if rounds else real
+
+
+def is_capturing(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
 
 
 def current_stream(device: torch.device) -> int:
@@ -77,7 +86,7 @@ def prepare(
         return tiles, make_schedule(plan, tiles, operand, gradient)
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        operand, gradient = operand_dtype(plan.real), steps or buffers.gradient is not None
+        operand, gradient = operand_dtype(plan.real, device), steps or buffers.gradient is not None
         tiles, schedule = scheduled(operand, gradient)
         pointers = tuple(addresses.of(weights))
         clones = {i: weights[i].detach().clone() for i in far}

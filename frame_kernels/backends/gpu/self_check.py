@@ -25,7 +25,7 @@ def self_check(
     backend: Any, device: torch.device, dtype: torch.dtype, form: Form = "hinge"
 ) -> None:
     """Raises `Unavailable` if the back end fails to compile, to run, or to agree."""
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+    if gpu.is_capturing(device):
         raise RuntimeError("call the regularizer once before capturing it in a CUDA graph.")
     generator = np.random.default_rng(0)
     specs = tuple(
@@ -43,7 +43,7 @@ def self_check(
     except Exception as error:
         raise Unavailable(f"its self-check failed with {type(error).__name__}: {error}") from error
     for name, distance in found.items():
-        if not distance <= _TOLERANCES[gpu.operand_dtype(result_dtype(dtype))]:
+        if not distance <= _TOLERANCES[gpu.operand_dtype(result_dtype(dtype), device)]:
             raise Unavailable(f"in its self-check, {name} was off by {distance:.1e}")
 
 

@@ -5,6 +5,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from frame_kernels.backends.transforms import TOOM_COOK_TAPS, transform
+from frame_kernels.core.precision import in_pieces, products_are_rounded
 
 _LARGE_PRODUCT = 1 << 23  # multiplications
 _CACHED_ENTRIES = 1 << 15
@@ -76,7 +78,7 @@ class ToomCook:
         # [point, group, row, column]
         self.values = scratch.take("values", self.points, *bank.shape[:3])
         entries = scratch.take("entries", *bank.shape).copy_(bank).view(-1, taps)
-        torch.mm(self.evaluate, entries.T, out=self.values.flatten(1))
+        _multiply_into(self.evaluate, entries.T, self.values.flatten(1))
         self.products = scratch.take("products", self.points, *bank.shape[:2], bank.shape[1])
 
     def gram(self) -> Tensor:
@@ -84,19 +86,19 @@ class ToomCook:
             block = _multiply(self.values[own], _reverse(self.values[partners]).mT)
             self.products[own], self.products[partners] = block, _reverse(block).mT
         z = self.scratch.take("z", len(self.interpolate), *self.products.shape[1:])
-        torch.mm(self.interpolate, self.products.flatten(1), out=z.flatten(1))
+        _multiply_into(self.interpolate, self.products.flatten(1), z.flatten(1))
         return z
 
     def adjoint(self, factors: Tensor) -> Tensor:
         factors[0].mul_(0.5)  # lag 0 is its own mirror image
         spread = self.products
-        torch.mm(self.interpolate.T, factors.flatten(1), out=spread.flatten(1))
+        _multiply_into(self.interpolate.T, factors.flatten(1), spread.flatten(1))
         for own, partners in self._batches(self.points):
             # The values at a point give way to the gradient at its partner.
             weighed = _reverse(spread[partners]) + spread[own].mT
             self.values[own] = _multiply(weighed, self.values[own])
         entries = self.scratch.take("entries", self.evaluate.shape[1], *self.shape[:3])
-        torch.mm(self.evaluate.flip(0).T, self.values.flatten(1), out=entries.flatten(1))
+        _multiply_into(self.evaluate.flip(0).T, self.values.flatten(1), entries.flatten(1))
         return entries.movedim(0, -1).view(self.shape)
 
     def _batches(self, count: int) -> list[tuple[slice, slice]]:
@@ -112,25 +114,46 @@ class Fourier:
     def __init__(self, bank: Tensor) -> None:
         self.taps = bank.shape[3:]
         self.sizes = [2 * taps for taps in self.taps]
-        self.axes = list(range(len(self.taps)))
         self.after, self.before = _wrapped_lags(self.taps, bank.device)
         leading = bank.movedim((0, 1, 2), (-3, -2, -1))
-        self.values = torch.fft.rfftn(leading, self.sizes, self.axes).contiguous()
+        self.values = self._transformed(torch.fft.rfftn, leading).contiguous()
 
     def gram(self) -> Tensor:
         products = _multiply(self.values.conj(), self.values.mT)
-        z: Tensor = torch.fft.irfftn(products, self.sizes, self.axes)
+        z = self._transformed(torch.fft.irfftn, products)
         return z.flatten(0, -4).index_select(0, self.after)
 
     def adjoint(self, factors: Tensor) -> Tensor:
         mirrored = factors.new_zeros(math.prod(self.sizes), *factors.shape[1:])
         mirrored.index_copy_(0, self.after, factors.mT).index_copy_(0, self.before, factors)
-        spread = torch.fft.rfftn(mirrored.unflatten(0, self.sizes), dim=self.axes)
-        wrapped: Tensor = torch.fft.irfftn(_multiply(spread, self.values), self.sizes, self.axes)
+        spread = self._transformed(torch.fft.rfftn, mirrored.unflatten(0, self.sizes))
+        wrapped = self._transformed(torch.fft.irfftn, _multiply(spread, self.values))
         return wrapped[tuple(map(slice, self.taps))].movedim((-3, -2, -1), (0, 1, 2))
+
+    def _transformed(self, fft: Callable[..., Tensor], grid: Tensor) -> Tensor:
+        """Over all but the last three axes. MPS can transform only a tensor's last four."""
+        batch = grid.movedim((-3, -2, -1), (0, 1, 2)).flatten(0, 2)
+        return fft(batch, self.sizes).movedim(0, -1).unflatten(-1, grid.shape[-3:])
+
+
+def _is_rounded(operand: Tensor) -> bool:
+    """Interpolation would magnify that rounding. Only on the CPU is a product a convolution."""
+    single = operand.dtype in (torch.float32, torch.complex64)
+    return single and products_are_rounded(operand.device, convolutions=operand.is_cpu)
+
+
+def _multiply_into(left: Tensor, right: Tensor, out: Tensor) -> None:
+    if _is_rounded(left):
+        out.copy_(in_pieces(torch.mm, left, right))
+    else:
+        torch.mm(left, right, out=out)
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
+    return in_pieces(_product, left, right) if _is_rounded(left) else _product(left, right)
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for equal batch shapes, by the fastest operation for these sizes."""
     *batch, rows, depth = left.shape
     columns = right.shape[-1]
@@ -165,7 +188,8 @@ def _matrices(taps: torch.Size, dtype: torch.dtype, device: torch.device) -> tup
     for axis in map(transform, taps):
         evaluate = torch.kron(evaluate, torch.from_numpy(axis.evaluate))
         interpolate = torch.kron(interpolate, torch.from_numpy(axis.interpolate))
-    return evaluate.to(device, dtype), interpolate[len(interpolate) // 2 :].to(device, dtype)
+    later = interpolate[len(interpolate) // 2 :]
+    return evaluate.to(dtype).to(device), later.to(dtype).to(device)  # MPS has no float64
 
 
 @functools.lru_cache(maxsize=64)

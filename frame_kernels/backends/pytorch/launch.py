@@ -10,7 +10,6 @@ from frame_kernels.backends.transforms import dead_zone
 from frame_kernels.core import reference
 from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
-from frame_kernels.core.precision import products_are_rounded
 
 
 def check(device: torch.device) -> None:
@@ -19,13 +18,7 @@ def check(device: torch.device) -> None:
 
 def prepare(plan: Plan) -> Launch:
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        # Interpolation would magnify that rounding.
-        dtype = (
-            torch.float64
-            if products_are_rounded(plan.device, convolutions=plan.device.type == "cpu")
-            else plan.real
-        )
-        scratch = Scratch(dtype, plan.device)
+        scratch = Scratch(plan.real, plan.device)
         with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
             buffers.total.zero_()
             for index, (layer, weight) in enumerate(zip(plan.layers, weights, strict=True)):
