@@ -2,20 +2,23 @@
 
 Each is a module with ``check(device)``, which raises `Unavailable` if it cannot run there, and
 ``prepare(plan) -> Launch``. Those for GPUs also have ``scale(flat, factor)``, which multiplies a
-gradient in place unless the factor is 1.
+gradient in place unless the factor is 1, and ``tile_choices(device, operand, form)``, which lists
+the tiles to time, the table's first.
 """
 
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from frame_kernels.backends.gpu.launch import precision as precision
+from frame_kernels.backends.gpu import tuning
+from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.backends.gpu.launch import precision
 from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core.job import Form
@@ -25,6 +28,27 @@ from frame_kernels.core.plan import Launch, Plan
 class Backend(NamedTuple):
     module: str
     device_type: str | None  # on which "auto" considers it; None for all
+
+    @property
+    def is_gpu_kernel(self) -> bool:
+        return self.module.startswith("gpu.")
+
+
+class Choice(str):
+    """A back end's name. If it was chosen by timing, `tiles` has the shape that won."""
+
+    tiles: Tiles | None
+
+    def __new__(cls, name: str, tiles: Tiles | None = None) -> "Choice":
+        choice = super().__new__(cls, name)
+        choice.tiles = tiles
+        return choice
+
+    def __repr__(self) -> str:
+        return super().__repr__() + (f" tuned to {self.tiles}" if self.tiles else "")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)  # so that no stored file names this class
 
 
 BACKENDS = {  # best first
@@ -59,6 +83,30 @@ def prepare(name: str, plan: Plan) -> tuple[str, Launch]:
     return name, _module(name).prepare(plan)
 
 
+def prepare_for(
+    name: str, plan: Plan, weights: Sequence[Tensor], gradient: bool
+) -> tuple[Choice, Launch]:
+    """As `prepare`, or, where tuning applies, whatever is fastest on `weights`."""
+    usual, launch = prepare(name, plan)
+    if not (BACKENDS[usual].is_gpu_kernel and tuning.applies_to(plan)):
+        return Choice(usual), launch
+    entries = [
+        (Choice(other, candidate.tiles), candidate.prepare(plan))
+        for other in (_candidates(plan.device) if name == "auto" else [name])
+        if BACKENDS[other].is_gpu_kernel
+        and not _obstacle(other, plan.device, plan.dtype, plan.form, precision())
+        for candidate in tuning.candidates(_module(other), plan)
+    ]
+    if len(entries) == 1:
+        return Choice(usual), launch
+    return entries[tuning.fastest([launch for _, launch in entries], plan, weights, gradient)]
+
+
+def settings() -> tuple[str, bool]:
+    """PyTorch's switches on which a choice depends."""
+    return precision(), tuning.is_on()
+
+
 def scaler(name: str) -> Callable[[Tensor, Tensor], object]:
     """How back end `name` multiplies a flat gradient by a scalar tensor, in place."""
     return getattr(_module(name), "scale", _scale)
@@ -83,7 +131,7 @@ def _obstacle(
 ) -> str | None:
     try:
         _module(name).check(device)
-        if BACKENDS[name].module.startswith("gpu."):
+        if BACKENDS[name].is_gpu_kernel:
             self_check(_module(name), device, dtype, form)
     except Unavailable as error:
         return str(error)

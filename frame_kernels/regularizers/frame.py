@@ -6,7 +6,7 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from frame_kernels.backends.choice import resolve
+from frame_kernels.backends.choice import Choice, resolve
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, LayerSpec
 from frame_kernels.core.validation import checked_backend
 from frame_kernels.model.gain import normalised_layers
@@ -76,14 +76,21 @@ class FrameRegularizer(Regularizer):
         return {name: None if spec.follows else spec.bounds for name, spec in pairs}
 
     @property
-    def backends(self) -> list[str]:
-        """The back ends that a call would use now: one for each device and dtype."""
-        weights = self._weights()
-        kinds = [(part.route, weights[part.indices[0]]) for part in parts_of(self._job, weights)]
-        return [
-            "torch" if route == "reference" else resolve(self._job.backend, w.device, w.dtype)
-            for route, w in kinds
-        ]
+    def backends(self) -> list[Choice]:
+        """The names of the back ends that a call would use now: one for each device and dtype.
+
+        With ``torch.backends.cudnn.benchmark`` on, a name's `tiles` has the shape that was fastest.
+        """
+        weights, choices = self._weights(), []
+        for part in parts_of(self._job, weights):
+            name = "torch" if part.route == "reference" else self._job.backend
+            first = weights[part.indices[0]]
+            choices.append(
+                part.program.backend
+                if part.program
+                else Choice(resolve(name, first.device, first.dtype))
+            )
+        return choices
 
     def __call__(self) -> Tensor:
         """`strength` times the weighted sum of the layers' R."""

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from frame_kernels.backends.choice import precision
+from frame_kernels.backends.choice import settings
 from frame_kernels.core.job import Job
 from frame_kernels.core.plan import Plan, make_plan
 from frame_kernels.core.torch_internals import is_transforming
@@ -45,7 +45,7 @@ def parts_of(
     except (AttributeError, RuntimeError, ValueError):
         _check(job, weights)  # says what is wrong with a weight that has no shape or strides
         raise
-    key = (job, wanted or torch.is_grad_enabled(), is_transforming(), precision(), *layouts)
+    key = (job, wanted or torch.is_grad_enabled(), is_transforming(), settings(), *layouts)
     parts = _cache.get(key)
     if parts is None:
         wanted = wanted or wanted_by_autograd(weights)

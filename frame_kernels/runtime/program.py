@@ -24,9 +24,11 @@ class Program:
     def __init__(self, job: Job, weights: Sequence[Tensor], wanted: Sequence[bool]) -> None:
         self.job = job
         self.plan = make_plan(job, weights, wanted)
-        self.backend, self.launch = choice.prepare(job.backend, self.plan)
-        self._scale = choice.scaler(self.backend)
         self.saves_gradient = saves_gradient(job, self.plan)
+        self.backend, self.launch = choice.prepare_for(
+            job.backend, self.plan, weights, self.saves_gradient
+        )
+        self._scale = choice.scaler(self.backend)
 
     def forward(self, weights: Sequence[Tensor], strength: float) -> tuple[Tensor, Tensor | None]:
         """The job's result and, if it is worth keeping, the flat gradient of the total."""

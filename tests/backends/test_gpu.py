@@ -99,6 +99,11 @@ def test_graph_replay(backend, computed):
         assert_right(results, model)
 
 
+def test_a_tuned_call_is_right_and_can_be_captured(backend, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    test_graph_replay(backend, computed=False)
+
+
 def test_a_thousand_repeats_agree_to_the_bit(backend):
     """Two models take turns in one workspace, so a read that comes too early finds wrong values."""
     pairs = [(fk.FrameRegularizer(m, backend=backend), m) for m in (network(), network())]
@@ -169,4 +174,7 @@ def test_compute_sanitizer(backend, monkeypatch):
     script = "from tests.backends.test_gpu import *; "
     script += f"fk.FrameRegularizer(network(), backend={backend!r})()"
     sanitizer = ["compute-sanitizer", "--error-exitcode=9", "--kernel-name", "kns=frame_kernel"]
+    probe = [*sanitizer, sys.executable, "-c", "import torch; torch.ones(1, device='cuda').item()"]
+    if (done := subprocess.run(probe, capture_output=True, text=True)).returncode:
+        pytest.skip(f"compute-sanitizer cannot start here: {(done.stdout + done.stderr)[-300:]}")
     subprocess.run([*sanitizer, sys.executable, "-c", script], check=True, cwd=ROOT)

@@ -28,6 +28,10 @@ def prepare(plan: Plan) -> Launch:
     return gpu.prepare(plan, tiles_for if plan.form == "hinge" else _default_tiles, run)
 
 
+def tile_choices(device: torch.device, operand: torch.dtype, form: Form) -> list[Tiles]:
+    return tuning.CUDA_TILES[operand][: None if form == "hinge" else 1]
+
+
 def run(arguments: gpu.Arguments) -> None:
     native.load("_cuda").launch(*kernel_arguments(arguments))
 

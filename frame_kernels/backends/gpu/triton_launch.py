@@ -12,6 +12,7 @@ from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.native import Unavailable
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import GRADIENT_BLOCK, Launch, Plan
 
 SPINS = 1 << 25  # each is a round trip to L2, so tens of seconds
@@ -36,6 +37,11 @@ def prepare(plan: Plan) -> Launch:
 
 def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
     return tuning.triton_tiles(*_target(device)[:2], operand)
+
+
+def tile_choices(device: torch.device, operand: torch.dtype, form: Form) -> list[Tiles]:
+    others = tuning.TRITON_TILES if operand == torch.float16 else []
+    return list(dict.fromkeys([tiles_for(device, operand), *others]))
 
 
 def run(arguments: gpu.Arguments) -> None:

@@ -1,8 +1,28 @@
-"""The tile shapes of each kernel, and which of them a device gets."""
+"""Which kernel and tiles a plan gets: those of a fixed table, or the fastest on its weights."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
+import torch.distributed as dist
+from torch import Tensor
 
+from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import Tiles
+from frame_kernels.backends.gpu.self_check import self_check
+from frame_kernels.backends.native import Unavailable
+from frame_kernels.core import timing
+from frame_kernels.core.job import Form
+from frame_kernels.core.plan import Launch, Plan
+
+BUDGET = 10.0  # seconds for one plan, beyond compiling
+ROUNDS = 7
+_HEADROOM = 4  # a call starts only if there is time for this many of the longest so far
+_GAIN = 0.97  # a smaller one is noise, for which the table's choice is not given up
 
 # For Triton.
 LARGE = Tiles(size=128, small=64, depth=64, warps=4, stages=3)  # two blocks fit an H100's SM
@@ -28,3 +48,80 @@ def triton_tiles(platform: str, architecture: int | str, operand: torch.dtype) -
     if operand != torch.float16:
         return FULL_PRECISION
     return LARGE if architecture in (90, 100) else SMALL  # elsewhere LARGE spills
+
+
+class Candidate(NamedTuple):
+    """A GPU back end that takes `tiles` for this type of operand."""
+
+    module: ModuleType
+    operand: torch.dtype
+    tiles: Tiles
+
+    def prepare(self, plan: Plan) -> Launch:
+        def tiles_for(device: torch.device, operand: torch.dtype) -> Tiles:
+            # The precision can change between a forward and its backward.
+            usual: Tiles = self.module.tile_choices(device, operand, plan.form)[0]
+            return self.tiles if operand == self.operand else usual
+
+        return gpu.prepare(plan, tiles_for, self.module.run)
+
+
+def is_on() -> bool:
+    """Not among ranks: a gradient that they do not average must be the same on each, to the bit."""
+    return torch.backends.cudnn.benchmark and not (
+        dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+    )
+
+
+def applies_to(plan: Plan) -> bool:
+    return is_on() and plan.form != "step" and not gpu.is_capturing(plan.device)
+
+
+def candidates(module: ModuleType, plan: Plan) -> list[Candidate]:
+    """Those that compile and pass the self-check, the table's first."""
+    operand, found = gpu.operand_dtype(plan.real, plan.device), []
+    usual, *others = module.tile_choices(plan.device, operand, plan.form)
+    for candidate in (Candidate(module, operand, tiles) for tiles in others):
+        with suppress(torch.OutOfMemoryError):
+            found += [candidate] * _works(candidate, plan.device, plan.dtype, plan.form)
+    return [Candidate(module, operand, usual), *found]
+
+
+def fastest(
+    launches: Sequence[Launch], plan: Plan, weights: Sequence[Tensor], gradient: bool
+) -> int:
+    """Its index. They take turns, after a first call that builds their tables."""
+    buffers = plan.buffers(gradient)
+    calls = {i: functools.partial(x, weights, buffers, 1.0) for i, x in enumerate(launches)}
+    best = _best_times(calls, plan.device)
+    return min(best, key=lambda index: best[index] * (_GAIN if index == 0 else 1), default=0)
+
+
+def _best_times(
+    calls: Mapping[int, Callable[[], object]], device: torch.device
+) -> dict[int, float]:
+    best: dict[int, float] = {}
+    calls = dict(calls)
+    spent = longest = 0.0
+    for turn in range(ROUNDS):
+        for index, call in list(calls.items()):
+            try:
+                for _ in range(1 if turn else 2):
+                    if spent + _HEADROOM * longest > BUDGET:
+                        return best
+                    seconds = timing.seconds(call, device)
+                    spent, longest = spent + seconds, max(longest, seconds)
+                best[index] = min(best.get(index, math.inf), seconds)
+            except torch.OutOfMemoryError:  # other tiles can need a larger workspace
+                del calls[index]
+                best.pop(index, None)
+    return best
+
+
+@functools.cache
+def _works(candidate: Candidate, device: torch.device, dtype: torch.dtype, form: Form) -> bool:
+    try:
+        self_check(candidate, device, dtype, form)
+    except Unavailable:
+        return False
+    return True
