@@ -1,4 +1,4 @@
-"""Builds, tests, tunes and times the GPU kernels, with no network, in about 10 minutes.
+"""Builds, tests, tunes and times the GPU kernels, with no network.
 
 Each stage is a process of its own under a time limit, so a hang or a trap costs only that stage.
 The report is rewritten after every stage. With --rehearse, it all runs on the CPU at toy size.
@@ -17,7 +17,7 @@ from pathlib import Path
 import torch
 
 from bench.gpu.report import record, write_report
-from bench.gpu.stages import compiled_variants, tile_variants
+from bench.gpu.stages import compiled_variants, kernel_variants
 
 ROOT = Path(__file__).parent.parent.parent
 Command = list[str]
@@ -27,8 +27,9 @@ def stages(folder: Path, rehearse: bool) -> list[tuple[str, int, list[Command]]]
     """Each stage's name, its limit in seconds, and its commands, which run side by side."""
     stage = ["-m", "bench.gpu.stages", str(folder), *(["--rehearse"] * rehearse)]
     build = ["setup.py", "build_ext", "--inplace"]
-    tests = ["-m", "pytest", "-v", "--timeout=300", "--timeout-method=thread", "-m", "gpu"]
-    tests += ["-n", str(min(os.cpu_count() or 1, 12)), "--max-worker-restart=4"]
+    tests = ["-m", "pytest", "-v", "--timeout=900", "--timeout-method=thread", "-m", "gpu"]
+    cores = os.cpu_count() or 1
+    tests += ["-n", str(min(cores, 12)), "--max-worker-restart=4"]
     if rehearse:  # replace no module that is in use, and pick a test that needs no GPU
         build[-1:] = [f"--build-lib={folder / 'lib'}"]
         tests += ["-n", "0", "-m", "not gpu", "-k", "test_self_check_passes and torch"]
@@ -37,12 +38,18 @@ def stages(folder: Path, rehearse: bool) -> list[tuple[str, int, list[Command]]]
     def each(name: str, variants: Sized) -> list[Command]:
         return [[*stage, name, str(index)] for index in range(len(variants))]
 
-    # Compilers fill their caches side by side, while nothing is being timed.
+    # Compilers fill their caches side by side, while nothing is being timed. The limits only end
+    # a hang: they leave room for two slow cores and empty caches.
+    timed = ("ours", "constraint", "tuned", "sweep", "step", "eager", "models")
     return [
-        ("build", 600, [build, *each("warm_tiles", tile_variants(rehearse)["triton"])]),
-        *((name, 600, [[*stage, name]]) for name in ("ours", "sweep", "step", "eager", "models")),
-        ("tests", 1200, [tests, *each("warm_baseline", compiled_variants(rehearse))]),
-        ("compiled", 1200, [[*stage, "compiled"]]),
+        ("build", 1800, [build, *each("warm_kernel", kernel_variants(rehearse))]),
+        *((name, 1200, [[*stage, name]]) for name in timed),
+        (
+            "tests",
+            3600,
+            [tests, *each("warm_baseline", compiled_variants(rehearse)[: cores // 2 + 1])],
+        ),
+        ("compiled", 2400, [[*stage, "compiled"]]),
     ]
 
 
@@ -86,7 +93,7 @@ def main() -> int:
         parser.error("PyTorch sees no GPU; use --rehearse to try the script on the CPU.")
     folder = options.output.resolve()
     folder.mkdir(parents=True, exist_ok=True)
-    settings = {"TRITON_INTERPRET": "1"} if options.rehearse else {"FRAME_KERNELS_REQUIRE": "cuda"}
+    settings = {"TRITON_INTERPRET": "1"} if options.rehearse else {}
     environment = (
         os.environ | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1"}
     )

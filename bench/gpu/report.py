@@ -11,6 +11,7 @@ from bench.common.tables import markdown, milliseconds, plot_ratios
 
 Row = dict[str, Any]
 
+_FIRST = ("ours", "constraint", "tuned", "ratios", "step", "failures", "stages")  # sections
 # Column: the baselines and the modes whose best time it takes.
 _RATIOS = {
     "Eager self-convolution": (SELF_CONVOLUTIONS, ["eager"]),
@@ -48,9 +49,9 @@ def write_report(folder: Path) -> None:
             sections["ratios"].append({"": name, "ms": milliseconds(row["seconds"])} | cells)
     if any(ratios.values()):
         plot_ratios(ratios, "speed over the baseline", hardware, folder / "gpu.png")
-    tables = [
-        f"## {name.capitalize()}\n\n{markdown(rows)}" for name, rows in sections.items() if rows
-    ]
+    sections["failures"] = list({str(row): row for row in sections["failures"]}.values())
+    names = [name for name in dict.fromkeys([*_FIRST, *sections]) if sections[name]]
+    tables = [f"## {name.capitalize()}\n\n{markdown(sections[name])}" for name in names]
     (folder / "report.md").write_text("\n\n".join([f"# {hardware}", *tables]) + "\n")
 
 

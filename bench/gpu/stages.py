@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
@@ -21,21 +20,21 @@ from bench.common.tables import milliseconds
 from bench.gpu.report import record
 from frame_kernels.backends.gpu import cuda, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
-from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.self_check import distances, self_check
+from frame_kernels.core import timing
+from frame_kernels.core.job import Form
 from frame_kernels.core.plan import make_plan
+from frame_kernels.core.precision import predates_tf32
 
 PRECISIONS = ("TF32", "autocast")
-_RUNS = {"triton": triton_launch.run, "cuda": cuda.run}
+CONSTRAINTS = ((1.0, 1.0), (0.25, 0.5))
+_MODULES = {"triton": triton_launch, "cuda": cuda}
 
 
-def tile_variants(rehearse: bool) -> dict[str, list[Tiles]]:
-    if rehearse:
-        return {"triton": [tuning.INTERPRETED]}
-    return {
-        "triton": tuning.TRITON_TILES,
-        "cuda": tuning.CUDA_TILES[torch.float16],
-    }
+def kernel_variants(rehearse: bool) -> list[tuple[Form, int]]:
+    """Triton's kernels, by form and by place among the tiles that tuning times."""
+    others = range(1, 1 if rehearse else len(tuning.TRITON_TILES))
+    return [("hinge", 0), *(("step", 0),) * (not rehearse), *(("hinge", i) for i in others)]
 
 
 def models(rehearse: bool) -> dict[str, Callable[[], nn.Module]]:
@@ -65,13 +64,17 @@ class Bench:
     def __post_init__(self) -> None:
         self.device = "cpu" if self.rehearse else "cuda"
         self.seconds = 0.01 if self.rehearse else 0.1
-        self.tiles = tile_variants(self.rehearse)
+        self.half = torch.float16 if predates_tf32(torch.device(self.device)) else torch.bfloat16
         record(self.folder, "hardware", {"name": measure.hardware(self.device)})
 
     @cached_property
     def backends(self) -> list[str]:
         """The fused ones, the default first."""
-        return [name for name in fk.available_backends(self.device) if name != "torch"]
+        fused = [name for name in fk.available_backends(self.device) if name != "torch"]
+        for name in _MODULES.keys() - fused if not self.rehearse else ():
+            with self.attempt("failures", By=name):  # its error says why it cannot run
+                fk.frame_penalty(torch.eye(2, device=self.device), backend=name)  # type: ignore[arg-type]
+        return fused or ["torch"]
 
     def model(self, name: str) -> nn.Module:
         torch.manual_seed(0)
@@ -94,7 +97,7 @@ class Bench:
     def at_precision(self, penalty: Penalty, precision: str) -> Penalty:
         def call() -> Tensor:
             with torch.autocast(
-                self.device, torch.bfloat16, precision == "autocast", cache_enabled=False
+                self.device, self.half, precision == "autocast", cache_enabled=False
             ):
                 return penalty()
 
@@ -134,6 +137,26 @@ class Bench:
                     labels = {"model": name, "by": key, "precision": "default", "mode": "eager"}
                     record(self.folder, "times", labels | {"seconds": times["Wall"]})
 
+    def constraint(self) -> None:
+        """A step of the constraint, beside the penalty with its backward."""
+        for name, bounds in itertools.product(models(self.rehearse), CONSTRAINTS):
+            model = self.model(name)
+            fk.init_tight_frame_(model, bounds)  # so that the first projection has nothing to do
+            for key in self.backends:
+                with self.attempt("constraint", Model=name, Bounds=bounds, By=key) as row:
+                    constraint = fk.FrameConstraint(model, bounds, backend=key)  # type: ignore[arg-type]
+                    penalty = fk.FrameRegularizer(model, bounds, backend=key)  # type: ignore[arg-type]
+                    calls = {
+                        "Step": constraint.step,
+                        "Penalty": measure.forward_backward(penalty, model),
+                    }
+                    times = measure.compare(calls, self.seconds, self.device)
+                    times["Step's host"] = measure.host_time(
+                        constraint.step, self.seconds, self.device
+                    )
+                    row["Passes"] = constraint.passes
+                    row |= {f"{part}, ms": milliseconds(time) for part, time in times.items()}
+
     def eager(self) -> None:
         for name in models(self.rehearse):
             model = self.model(name)
@@ -161,9 +184,10 @@ class Bench:
                 row["Self-convolution, ms"] = milliseconds(usual)
                 row["Ratio"] = f"{usual / times[self.backends[0]]:.1f}x"
 
-    def warm_tiles(self, index: int) -> None:
-        backend = self.with_tiles("triton", self.tiles["triton"][index])
-        self_check(backend, torch.empty(0, device=self.device).device, torch.float32)
+    def warm_kernel(self, index: int) -> None:
+        form, place = kernel_variants(self.rehearse)[index]
+        for candidate in self.candidates("triton", form)[place : place + 1]:
+            self_check(candidate, torch.empty(0, device=self.device).device, torch.float32, form)
 
     def warm_baseline(self, index: int) -> None:
         self.compiled_call(*compiled_variants(self.rehearse)[index])()
@@ -181,7 +205,7 @@ class Bench:
             self.time_both_ways(call, "compiled", model=name, by=key, precision=precision)
 
     def step(self) -> None:
-        """Batch 128, bfloat16 autocast, channels last, SGD."""
+        """Batch 128, autocast, channels last, SGD."""
         for name in models(self.rehearse):
             model = self.model(name).to(memory_format=torch.channels_last)
             optimizer = torch.optim.SGD(model.parameters(), lr=1e-4, momentum=0.9)
@@ -206,30 +230,43 @@ class Bench:
         penalty: Penalty | None = None,
     ) -> None:
         optimizer.zero_grad()
-        with torch.autocast(self.device, torch.bfloat16):
+        with torch.autocast(self.device, self.half):
             loss = F.cross_entropy(model(batch[0]), batch[1])
             loss = loss + penalty() if penalty else loss
         loss.backward()
         optimizer.step()
 
-    def with_tiles(self, backend: str, tiles: Tiles) -> SimpleNamespace:
-        """A back end that always takes these tiles."""
-        prepare = partial(gpu.prepare, tiles_for=lambda *_: tiles, run=_RUNS[backend])
-        return SimpleNamespace(prepare=prepare)
+    def candidates(self, backend: str, form: Form = "hinge") -> list[tuning.Candidate]:
+        """The back end with each of the tiles that tuning would time, whether or not they work."""
+        module, device = _MODULES[backend], torch.empty(0, device=self.device).device
+        operand = gpu.operand_dtype(torch.float32, device)
+        choices = module.tile_choices(device, operand, form)[: 1 if self.rehearse else None]
+        return [tuning.Candidate(module, operand, tiles) for tiles in choices]
 
     def sweep(self) -> None:
         """The launch alone at each tile shape, and its gradient's distance from float64's."""
-        for name, key in itertools.product(models(self.rehearse), self.tiles):
+        keys = ["triton"] if self.rehearse else [key for key in self.backends if key in _MODULES]
+        for name, key in itertools.product(models(self.rehearse), keys):
             regularizer = fk.FrameRegularizer(self.model(name))
             job, weights = regularizer._job, regularizer._weights()
             plan = make_plan(job, weights, [True] * len(weights))
-            for tiles in self.tiles[key]:
-                with self.attempt("sweep", Model=name, By=key, Tiles=tuple(tiles)) as row:
-                    backend = self.with_tiles(key, tiles)
+            for backend in self.candidates(key):
+                with self.attempt("sweep", Model=name, By=key, Tiles=tuple(backend.tiles)) as row:
                     call = partial(backend.prepare(plan), weights, plan.buffers(True), 1.0)
                     row["Graph, ms"] = milliseconds(self.time(self.graphed(call)))
                     distance = distances(backend, job, weights, self.device)["gradient"]
                     row["Gradient error"] = f"{distance:.1e}"
+
+    def tuned(self) -> None:
+        """What ``cudnn.benchmark`` chooses. Its first call includes any compiling that is left."""
+        for name in models(self.rehearse):
+            with self.attempt("tuned", Model=name) as row:
+                model = self.model(name)
+                regularizer = fk.FrameRegularizer(model)
+                call = measure.forward_backward(regularizer, model)
+                row["First call, s"] = f"{timing.seconds(call, self.device):.1f}"
+                row["Choice"] = repr(regularizer.backends[0])
+                row["Wall, ms"] = milliseconds(self.time(call))
 
 
 def main() -> None:
@@ -240,7 +277,8 @@ def main() -> None:
     parser.add_argument("index", type=int, nargs="*", help="of the variant to warm")
     options = parser.parse_args()
     torch.backends.cuda.matmul.allow_tf32 = True  # for the baselines
-    torch.backends.cudnn.benchmark = not options.index
+    # For the baselines too. It also tunes our kernels, whose own stages time the fixed table.
+    torch.backends.cudnn.benchmark = not (options.index or options.stage in ("ours", "constraint"))
     getattr(Bench(options.folder, options.rehearse), options.stage)(*options.index)
 
 
