@@ -126,9 +126,9 @@ def by_warp(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def from_warps(flat: tl.tensor, FIRST: tl.constexpr, SECOND: tl.constexpr) -> tl.tensor:
-    """The inverse of `by_warp`."""
-    return flat.reshape(SECOND // 32, FIRST, 32).permute(1, 0, 2).reshape(FIRST, SECOND)
+def from_warps(held: tl.tensor) -> tl.tensor:
+    """The inverse of `by_warp`, from ``[runs, first axis, 32]``."""
+    return held.permute(1, 0, 2).reshape(held.shape[1], held.shape[0] * 32)
 
 
 @triton.jit

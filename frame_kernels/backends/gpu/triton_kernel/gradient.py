@@ -130,7 +130,9 @@ def gradient(
     moves = (DEPTH, plane - back, unit.taps_2 * plane - back, next_sheet * plane - back)
     at, values_at, place = 0, 0, (0, 0, 0)
     result = tl.zeros([TILE, TILE], REAL)
-    for _ in range(unit.taps * chunks):
+    turns = unit.taps * chunks
+    tl.assume(turns > 0)  # or the accumulators are cleared twice
+    for _ in range(turns):
         weights = tl.load(factors + at // 16 * 16 + left)
         values = tl.load(packed + values_at * pitch + right)
         result = tl.dot(weights, values, result, "ieee", out_dtype=REAL)

@@ -90,7 +90,9 @@ def gram(
     # Both operands come straight from memory: one computed in the loop would be passed to wgmma in
     # registers, which ptxas can overwrite too early (triton issue 9433).
     z = tl.zeros([TILE, TILE], REAL)
-    for _ in range(item.length * chunks):
+    turns = item.length * chunks
+    tl.assume(turns > 0)  # or the accumulators are cleared twice
+    for _ in range(turns):
         start = packed + at // 16 * 16
         z = tl.dot(tl.load(start + left), tl.load(start + right), z, "ieee", out_dtype=REAL)
         place, move = step(place, (chunks, item.extent_2, item.extent_1), moves)

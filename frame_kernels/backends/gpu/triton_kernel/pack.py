@@ -43,20 +43,37 @@ def _read(
     end: tl.tensor,
     ALONG_LINES: tl.constexpr,
 ) -> tl.tensor:
-    """[lines, columns], from a block of the item's table."""
+    """A tile from a block of the item's table, as its threads hold it: see `by_warp`."""
     unit = work.unit
     by_line = (tl.load(lines), tl.load(lines + lines.numel))
-    addressing = (unit.weight_column, unit.weight_phases_at, tl.minimum(end, unit.columns))
+    end = tl.minimum(end, unit.columns)
+    addressing = (unit.weight_column, unit.weight_phases_at, end)
     by_column = column_terms(work, column, addressing, not ALONG_LINES)
     if ALONG_LINES:
-        offsets, real = entries(by_column, by_line)
-        x = tl.load(weight + by_warp(offsets), by_warp(real), other=0.0)
-        x = from_warps(x, column.numel, lines.numel).trans()
+        # With no phases, one comparison does; the compiler would pack and unpack a mask's bits.
+        offsets = entries(by_column, by_line)[0]
+        real = column[:, None] < tl.where(by_line[1] != 0, end, 0)[None, :]
     else:
         offsets, real = entries(by_line, by_column)
-        x = tl.load(weight + by_warp(offsets), by_warp(real), other=0.0)
-        x = from_warps(x, lines.numel, column.numel)
-    return x.to(work.sums.dtype.element_ty)
+    x = tl.load(weight + by_warp(offsets), by_warp(real), other=0.0)
+    return x.reshape(offsets.shape[1] // 32, offsets.shape[0], 32).to(work.sums.dtype.element_ty)
+
+
+@triton.jit
+def _of_lines(held: tl.tensor, REDUCE: tl.constexpr, ALONG_LINES: tl.constexpr) -> tl.tensor:
+    """Reduced before the tile is transposed, while most of a line is in one thread."""
+    if ALONG_LINES:
+        return REDUCE(held, 1).reshape(held.shape[0] * 32)
+    else:
+        return REDUCE(REDUCE(held, 0), 1)
+
+
+@triton.jit
+def _to_lines(values: tl.tensor, ALONG_LINES: tl.constexpr) -> tl.tensor:
+    if ALONG_LINES:
+        return values.reshape(values.numel // 32, 1, 32)
+    else:
+        return values[None, :, None]
 
 
 @triton.jit
@@ -94,13 +111,21 @@ def pack(
                 x = _read(work, weight, lines, column, end, ALONG_LINES)
                 if tl.float16 == OPERAND:
                     if scaled == 0:
-                        top = tl.max(tl.where(same_row, tl.max(tl.abs(x), 1)[:, None], 0.0), 0)
+                        top = tl.max(
+                            tl.where(
+                                same_row, _of_lines(tl.abs(x), tl.max, ALONG_LINES)[:, None], 0.0
+                            ),
+                            0,
+                        )
                         exponent = tl.maximum(_exponent(top) - PEAK_EXPONENT, 1)
                         exponent, scaled = tl.where(top == 0, BLIND_EXPONENT, exponent), 1
-                    x *= _power(254 - exponent, REAL)[:, None]
-                squares += tl.sum(x * x, 1)
+                    x *= _to_lines(_power(254 - exponent, REAL), ALONG_LINES)
+                squares += _of_lines(x * x, tl.sum, ALONG_LINES)
+                tile = from_warps(x.to(OPERAND))
+                if ALONG_LINES:
+                    tile = tile.trans()
                 inside = (place >= 0) & (column < end)[None, :]
-                tl.store(packed + (place * pitch + column[None, :]), x.to(OPERAND), inside)
+                tl.store(packed + (place * pitch + column[None, :]), tile, inside)
         squares = tl.sum(tl.where(same_row, squares[:, None], 0.0), 0)
         again = 0
         if tl.float16 == OPERAND:
