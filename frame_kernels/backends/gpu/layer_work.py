@@ -3,10 +3,11 @@
 Times are estimates in microseconds, for one of two blocks on an H100's multiprocessor.
 """
 
+import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -69,8 +70,8 @@ class LayerWork:
         bundle = NARROW_GROUPS if is_narrow(bank) else max(1, tiles.small // bank.rows)
         self.bundle = min(bundle, bank.groups)
         self.units, rows = -(-bank.groups // self.bundle), self.bundle * bank.rows
-        self.product_tile = self._tile_for(rows, rows)
-        self.gradient_tile = self._tile_for(rows * bank.tap_count, bank.columns)
+        self.product_tile = self._tile_for(lambda size: _gram_tiles(bank, -(-rows // size)))
+        self.gradient_tile = self._tile_to_cover(rows * bank.tap_count, bank.columns)
         self.padded = round_up(rows, self.product_tile)
         self.pitch = round_up(bank.columns, self.gradient_tile)
         self.span = self._span(whole_time)
@@ -106,11 +107,16 @@ class LayerWork:
             after += len(entries)
         return stages
 
-    def _tile_for(self, rows: int, columns: int) -> int:
+    def _tile_for(self, count: Callable[[int], int]) -> int:
+        """The size that is quicker, given how many it takes; in a tie, the one that pads less."""
+
         def time(size: int) -> float:
-            return -(-rows // size) * -(-columns // size) * self._product_time(size, 1)
+            return round(count(size) * self._product_time(size, 1), 6)
 
         return min(self.tiles.small, self.tiles.size, key=time)
+
+    def _tile_to_cover(self, lines: int, columns: int) -> int:
+        return self._tile_for(lambda size: -(-lines // size) * -(-columns // size))
 
     def _product_time(self, size: int, depth: int) -> float:
         return -(-depth // self.tiles.depth) * (_STEP if size == self.tiles.size else _SMALL_STEP)
@@ -122,7 +128,7 @@ class LayerWork:
         """Columns are split where one pack item and one gram item would hold up the launch."""
         bank, size = self.bank, self.product_tile
         chain = self._pack_time(self.pitch) + bank.tap_count * self._product_time(size, self.pitch)
-        tiles = self.units * (bank.lags * (self.padded // size) ** 2 + self.padded // size) // 2
+        tiles = self.units * _gram_tiles(bank, self.padded // size)
         parts = int(chain / max(PART_TIME, whole_time / 3))
         parts = min(parts, bank.columns // PART_COLUMNS, BLOCKS // tiles, MOST_PARTS)
         return round_up(-(-self.pitch // parts), self.tiles.size) if parts > 2 else self.pitch
@@ -210,12 +216,22 @@ class LayerWork:
     def _gradient_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
         for tile in self._tiles(ItemKind.WEIGH, self.weigh_tile):
             yield Timed(_ITEM + 1, tile)
-        size, along = self.gradient_tile, self.gradient.along_lines
-        time = _ITEM + unit.taps * self._product_time(size, unit.rows)
-        for table in self.gradient.to_store(unit.rows, unit.padded, size):
-            item = ItemRecord(ItemKind.GRADIENT, size=size, lines_at=words.add(table))
-            for column in range(0, unit.pitch, size):
-                yield Timed(time, item._replace(column=column, along_lines=along))
+        kind, along = ItemKind.GRADIENT, self.gradient.along_lines
+        tables = functools.cache(functools.partial(self.gradient.to_store, unit.rows, unit.padded))
+        lines_at = functools.cache(lambda size, line: words.add(tables(size)[line // size]))
+        for size, line, column in self._gradient_tiles(unit):
+            time, at = _ITEM + unit.taps * self._product_time(size, unit.rows), lines_at(size, line)
+            yield Timed(
+                time, ItemRecord(kind, size=size, column=column, lines_at=at, along_lines=along)
+            )
+
+    def _gradient_tiles(self, unit: UnitRecord) -> Iterator[tuple[int, int, int]]:
+        """Each one's size, first line and first column. At an edge, small ones may be quicker."""
+        whole = self.gradient_tile
+        for lines in _pieces(unit.rows * unit.taps, whole):
+            for columns in _pieces(unit.columns, whole):
+                size = self._tile_to_cover(len(lines), len(columns))
+                yield from itertools.product([size], lines[::size], columns[::size])
 
     def _small_starts(self, unit: UnitRecord) -> range:
         return range(0, unit.rows, self.tiles.small)
@@ -226,6 +242,14 @@ class LayerWork:
         for (lag, pairs, *box), row, other in itertools.product(_boxes(self.bank), starts, starts):
             if lag or row <= other:
                 yield ItemRecord(kind, 0, 0, 0, size, row, other, pairs, 0, 0, 0, lag, *box)
+
+
+def _gram_tiles(bank: Bank, across: int) -> int:
+    return (bank.lags * across**2 + across) // 2
+
+
+def _pieces(count: int, size: int) -> list[range]:
+    return [range(count)[start : start + size] for start in range(0, count, size)]
 
 
 def _boxes(bank: Bank) -> Iterator[tuple[int, ...]]:
