@@ -33,12 +33,7 @@ class FramePenalty(torch.autograd.Function):
         if flat is None:
             flat = program.gradient(ctx.saved_tensors, ctx.strength, upstream)
         flat = program.scaled(flat, upstream, consume=True)
-        return None, None, *independent(program.plan.gradients_in(flat))
-
-
-def independent(views: list[Tensor | None]) -> list[Tensor | None]:
-    """The same memory, each with its own version counter: a write to one leaves the rest valid."""
-    return [None if view is None else view.data for view in views]
+        return None, None, *program.gradients_in(flat)
 
 
 def needs_plain_form(upstream: Tensor) -> bool:

@@ -2,15 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
+from operator import methodcaller
 
 import torch
 from torch import Tensor
 
 from frame_kernels.backends import choice
 from frame_kernels.core.job import Job
-from frame_kernels.core.plan import GRADIENT_BLOCK, MEMORY_BUDGET, Plan, make_plan, round_up
+from frame_kernels.core.plan import (
+    GRADIENT_BLOCK,
+    MEMORY_BUDGET,
+    LayerPlan,
+    Plan,
+    make_plan,
+    round_up,
+)
 
 
 def saves_gradient(job: Job, plan: Plan) -> bool:
@@ -66,9 +74,28 @@ class Program:
             torch.mul(flat, upstream, out=out)
         return out
 
+    def gradients_in(self, flat: Tensor) -> list[Tensor | None]:
+        """As `Plan.gradients_in`, in half the time, and each with its own version counter.
+
+        So a write to one leaves the rest valid.
+        """
+        pieces = iter(flat.unsafe_split_with_sizes(self._lengths))
+        return [shape and shape(next(pieces)) for shape in self._shapers]
+
     def without_gaps(self, flat: Tensor) -> Tensor:
         """`flat`, with zeros between the layers, where no back end writes."""
         return flat.index_fill_(0, self._gaps, 0)
+
+    @cached_property
+    def _lengths(self) -> list[int]:
+        """Of each wanted layer's part of the flat gradient, with the gap after it."""
+        starts = [layer.gradient_start for layer in self.plan.layers if layer.gradient_start >= 0]
+        edges = itertools.pairwise([*starts, self.plan.gradient_size])
+        return [end - start for start, end in edges]
+
+    @cached_property
+    def _shapers(self) -> list[Callable[[Tensor], Tensor] | None]:
+        return [_shaper(x) if x.gradient_start >= 0 else None for x in self.plan.layers]
 
     @cached_property
     def _gaps(self) -> Tensor:
@@ -83,11 +110,14 @@ class Program:
     @cached_property
     def _block_layers(self) -> Tensor:
         """The layer that each block of the flat gradient belongs to."""
-        starts = {i: layer.gradient_start for i, layer in enumerate(self.plan.layers)}
-        starts = {i: start for i, start in starts.items() if start >= 0}
-        edges = itertools.pairwise([*starts.values(), self.plan.gradient_size])
-        blocks = torch.tensor(
-            [(end - start) // GRADIENT_BLOCK for start, end in edges], device="cpu"
-        )
-        layers = torch.tensor(list(starts), dtype=torch.int32, device="cpu")
+        wanted = [i for i, layer in enumerate(self.plan.layers) if layer.gradient_start >= 0]
+        blocks = torch.tensor(self._lengths, device="cpu") // GRADIENT_BLOCK
+        layers = torch.tensor(wanted, dtype=torch.int32, device="cpu")
         return layers.repeat_interleave(blocks).to(self.plan.device)
+
+
+def _shaper(layer: LayerPlan) -> Callable[[Tensor], Tensor]:
+    """Gives a piece of the flat gradient the layer's shape. Its memory stays where it is."""
+    if layer.gradient_strides == torch.empty(layer.shape, device="meta").stride():
+        return methodcaller("resize_", *layer.shape)  # quicker
+    return methodcaller("as_strided_", layer.shape, layer.gradient_strides)
