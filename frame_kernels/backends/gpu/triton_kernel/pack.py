@@ -105,18 +105,13 @@ def pack(
         squares = tl.zeros([LINES], REAL)
         for block in range(item.length):
             lines = table + block * 4 * LINES
-            place = tl.load(lines + 3 * LINES)[:, None]
             for start in range(first_column, end, WIDTH):
                 column = start // 16 * 16 + tl.arange(0, WIDTH)
                 x = _read(work, weight, lines, column, end, ALONG_LINES)
                 if tl.float16 == OPERAND:
                     if scaled == 0:
-                        top = tl.max(
-                            tl.where(
-                                same_row, _of_lines(tl.abs(x), tl.max, ALONG_LINES)[:, None], 0.0
-                            ),
-                            0,
-                        )
+                        top = _of_lines(tl.abs(x), tl.max, ALONG_LINES)
+                        top = tl.max(tl.where(same_row, top[:, None], 0.0), 0)
                         exponent = tl.maximum(_exponent(top) - PEAK_EXPONENT, 1)
                         exponent, scaled = tl.where(top == 0, BLIND_EXPONENT, exponent), 1
                     x *= _to_lines(_power(254 - exponent, REAL), ALONG_LINES)
@@ -124,6 +119,7 @@ def pack(
                 tile = from_warps(x.to(OPERAND))
                 if ALONG_LINES:
                     tile = tile.trans()
+                place = tl.load(lines + 3 * LINES)[:, None]  # outside the loop, it would spill
                 inside = (place >= 0) & (column < end)[None, :]
                 tl.store(packed + (place * pitch + column[None, :]), tile, inside)
         squares = tl.sum(tl.where(same_row, squares[:, None], 0.0), 0)
