@@ -133,7 +133,8 @@ class Fourier:
     def _transformed(self, fft: Callable[..., Tensor], grid: Tensor) -> Tensor:
         """Over all but the last three axes. MPS can transform only a tensor's last four."""
         batch = grid.movedim((-3, -2, -1), (0, 1, 2)).flatten(0, 2)
-        return fft(batch, self.sizes).movedim(0, -1).unflatten(-1, grid.shape[-3:])
+        result: Tensor = fft(batch, self.sizes).movedim(0, -1).unflatten(-1, grid.shape[-3:])
+        return result
 
 
 def _is_rounded(operand: Tensor) -> bool:
