@@ -136,7 +136,8 @@ struct Step {
 template <class Real>
 FK_INLINE Step<Real> step_of(const LayerRecord& layer, Real strength, Real squares) {
   const Real centre = Real(layer.lower);
-  const Real length = strength * std::sqrt(Real(layer.tap_count()) * squares) / (2 * centre);
+  const Real longest = Real(layer.tap_count() == 1 ? 0.75 : 1.375) * centre;
+  const Real length = strength * std::sqrt(Real(layer.tap_count()) * squares) / longest;
   const Real rate = length > 1 ? strength / length : strength;
   return {rate, rate / centre};
 }

@@ -60,3 +60,4 @@ def test_importing_the_package_needs_no_private_name_of_torch():
     for module in set(FILES) & set(loaded):
         private = [name for name in imports(module) if name.startswith("torch") and "._" in name]
         assert not private, module
+    assert "torch._dynamo" not in loaded  # which takes seconds

@@ -122,7 +122,9 @@ __device__ void radius(const Work<V>& work) {
     const Real scale = work.of_row(SCALES, row);
     if constexpr (V::SQUARES) {  // the root is taken before the row's scale can make the sum
                                  // underflow
-      work.row_array(REACHES)[unit.first_row + row] = std::sqrt(sizes) * scale;
+      const Real least = Real(0x1p-120);  // below which squares have underflowed
+      work.row_array(REACHES)[unit.first_row + row] =
+          std::sqrt(sizes < least ? least : sizes) * scale;
       sizes *= scale;
     }
     work.radii()[unit.first_row + row] = sizes * scale;

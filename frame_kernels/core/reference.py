@@ -84,10 +84,12 @@ def step_factors(
     """Each group's (a, b), where none are given: for a strength of 1/2, a Newton-Schulz step.
 
     `squares` is the squared distance of its Gram from ``centre * I``. The step applies a matrix
-    whose norm is at most ``b * sqrt(taps * squares)``, so far from the centre it is shortened to
-    keep that at 2, past which it could diverge.
+    whose norm is at most ``b * sqrt(taps * squares)``, so far from the centre it is shortened. At 1
+    a singular value could change its sign, and at 2 diverge; with several taps the norm is seldom
+    above 0.7 of that bound.
     """
-    rate = strength / (strength * (taps * squares).sqrt() / (2 * centre)).clamp(min=1)
+    longest = (0.75 if taps == 1 else 1.375) * centre
+    rate = strength / (strength * (taps * squares).sqrt() / longest).clamp(min=1)
     return rate, rate / centre
 
 

@@ -4,9 +4,7 @@ import contextlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from frame_kernels.core.modules import CONVOLUTIONS
 from frame_kernels.model.rehearsal import rehearsal
@@ -35,10 +33,13 @@ def convolution_calls(model: nn.Module, example: Any) -> dict[nn.Module, list[Ca
         if isinstance(x, Tensor) and isinstance(y, Tensor):
             calls.setdefault(module, []).append(Call((*x.shape[-axes:],), (*y.shape[-axes:],)))
 
-    args, kwargs = pytree.tree_map_only(Tensor, torch.clone, arguments_of(example))
+    def own(x: Any) -> Any:
+        return x.clone() if isinstance(x, Tensor) else x  # which the model may write
+
+    args, kwargs = arguments_of(example)
     with contextlib.ExitStack() as hooks, rehearsal(model):
         for module in model.modules():
             if isinstance(module, CONVOLUTIONS):
                 hooks.enter_context(module.register_forward_hook(record, with_kwargs=True))
-        model(*args, **kwargs)
+        model(*map(own, args), **{name: own(x) for name, x in kwargs.items()})
     return calls

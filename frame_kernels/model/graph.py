@@ -63,7 +63,7 @@ def graph_of(
                 program = torch.export.export(outer, inputs, strict=False)
                 graph = program.run_decompositions({}).module(check_guards=False)
         except Exception as error:  # the model's own code runs here, and can raise anything
-            cause = str(error).strip().partition("\n")[0]
+            cause = str(error).strip().partition("\n")[0].partition(". ")[0]
             raise ValueError(
                 f"torch.export cannot trace the model on this example ({type(error).__name__}: "
                 f"{cause}). If one module is the cause, give its bound in constants."

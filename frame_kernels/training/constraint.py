@@ -84,6 +84,8 @@ class FrameConstraint:
             check_trains(optimizers, {self._targets.layers[i].label: stored[i] for i in chosen})
         self._plan(chosen, stored)
         self.projection = self._project_new(chosen, stored)
+        # Not as a decorator, which would import Dynamo with the package.
+        self._untraced_step = torch.compiler.disable(torch.no_grad()(FrameConstraint._step))
         self._hooks = [after_each_step(each, self.step) for each in optimizers]
 
     @property
@@ -91,12 +93,13 @@ class FrameConstraint:
         """The layers that it holds."""
         return [self._targets.layers[index].name for index in self._active]
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
-    @torch.no_grad()
     def step(self) -> None:
         """Pulls every layer back, in place. Call it after ``optimizer.step()``."""
         if not vars(self):
             raise RuntimeError("a copied or loaded FrameConstraint holds nothing; build a new one.")
+        self._untraced_step(self)
+
+    def _step(self) -> None:
         stored, layers = self._targets.stored(), self._targets.layers
         chosen = self._chosen(stored)
         pulls = self._plan(chosen, stored)

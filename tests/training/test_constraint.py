@@ -233,6 +233,17 @@ def test_a_cap_takes_a_spike_to_the_bound_and_spares_the_rest(spike):
     assert 0.8 < top < 1.01 and all(0.4 < value**2 < 0.6 for value in others)
 
 
+@pytest.mark.parametrize("size", [2, 2.5, 6])
+def test_a_tight_step_from_far_out_keeps_the_sign(size):
+    layer = nn.Linear(32, 1)
+    constraint = fk.FrameConstraint(layer, (1, 1))
+    before = layer.weight.detach().clone()
+    layer.weight.data *= size
+    for _ in range(5):
+        constraint.step()
+    torch.testing.assert_close(layer.weight, before, rtol=1e-3, atol=0)
+
+
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
     model = Network()
     constraint = fk.FrameConstraint(model, (1, 1))

@@ -128,6 +128,7 @@ def radius(work: Work, ROWS: tl.constexpr, SQUARES: tl.constexpr) -> None:
     if SQUARES:  # the root is taken before the row's scale can make the sum underflow
         total = tl.where(rows < unit.rows, total, 0.0)
         reaches = row_array(work, REACHES) + unit.first_row
-        tl.store(reaches + rows, tl.sqrt(total) * scale, rows < unit.rows)
+        reach = tl.sqrt(tl.maximum(total, 2.0**-120))  # the root flushes subnormals to 0
+        tl.store(reaches + rows, reach * scale, rows < unit.rows)
         total *= scale
     tl.store(radii + rows, total * scale, rows < unit.rows)

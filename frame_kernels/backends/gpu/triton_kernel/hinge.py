@@ -69,7 +69,8 @@ def _rows(
 @triton.jit
 def _step(work: Work, centre: tl.tensor, strength: tl.tensor, squares: tl.tensor) -> tl.tuple:
     """Each group's a and b, from the sum of its rows' penalties."""
-    length = strength * tl.sqrt(work.unit.taps * squares) / (2 * centre)
+    longest = tl.where(work.unit.taps == 1, 0.75, 1.375) * centre
+    length = strength * tl.sqrt(work.unit.taps * squares) / longest
     rate = strength / tl.where(length > 1, length, 1.0)
     return rate, rate / centre
 

@@ -74,7 +74,9 @@ def narrow_gram(work: Work, SQUARES: tl.constexpr) -> None:
     z = tl.where(lag == 0, 0.0, z)
     tl.store(kept + lag * GROUPS, kept_of(z, SQUARES).to(REAL), lag <= unit.centre)
     partials = array(work, unit.partials, REAL) + work.item.column // BLOCK * unit.padded
-    tl.store(partials + tl.arange(0, GROUPS), 2 * tl.sum(z * z if SQUARES else tl.abs(z), 0))
+    # A plain product would be fused into the sum, and lanes that store one value would round apart.
+    sizes = tl.fma(z, z, tl.zeros_like(z)) if SQUARES else tl.abs(z)
+    tl.store(partials + tl.arange(0, GROUPS), 2 * tl.sum(sizes, 0))
 
 
 @triton.jit
