@@ -17,7 +17,7 @@ def newton_schulz(weight, case, centre):
     """What a step of strength 1/2 adds."""
     taps = bank_of(case.shape, checked_geometry(weight, **case.options)).tap_count
     length = (taps * oracle.distances(weight, case, centre)).sqrt() / centre
-    rate = 0.5 / (length / 4).clamp(min=1)
+    rate = 0.5 / (length / (1.5 if taps == 1 else 2.75)).clamp(min=1)
     return oracle.change(weight, case, rate, rate / centre)
 
 

@@ -19,7 +19,7 @@ from bench.thesis.groups import spread
 from bench.thesis.settings import digest
 from bench.thesis.store import Record
 
-RATES = (1e-3, 3e-3, 1e-2)
+RATES = (1e-3, 3e-3, 1e-2, 3e-2)
 
 
 class Runs:

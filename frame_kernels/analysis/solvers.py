@@ -80,7 +80,7 @@ def probe(gram: Callable[[Tensor], Tensor], support: Tensor) -> Interval:
     inverse, norms = 1 / known.new_tensor(lengths), known.new_tensor(squares[:-1])
     factor = inverse.sqrt().diag() + (inverse[:-1] * norms[1:] / norms[:-1]).sqrt().diag(-1)
     least, most = torch.linalg.eigvalsh(factor @ factor.T).aminmax()
-    return Interval(max(0.0, least.item()) * recovered, most.item())
+    return Interval(0.8 * max(0.0, least.item()) * recovered, 1.2 * most.item())  # from within
 
 
 class Periodic:

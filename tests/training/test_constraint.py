@@ -241,7 +241,7 @@ def test_a_tight_step_from_far_out_keeps_the_sign(size):
     layer.weight.data *= size
     for _ in range(5):
         constraint.step()
-    torch.testing.assert_close(layer.weight, before, rtol=1e-3, atol=0)
+    torch.testing.assert_close(layer.weight, F.normalize(before))
 
 
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
