@@ -9,7 +9,8 @@ the tiles to time, the table's first.
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -58,6 +59,8 @@ BACKENDS = {  # best first
     "torch": Backend("pytorch.launch", None),
 }
 
+_winners: dict[Hashable, tuple[str, tuning.Candidate] | None] = {}
+
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
     """The names of the back ends that can run on `device`, best first."""
@@ -90,16 +93,27 @@ def prepare_for(
     usual, launch = prepare(name, plan)
     if not (BACKENDS[usual].is_gpu_kernel and tuning.applies_to(plan)):
         return Choice(usual), launch
-    entries = [
-        (Choice(other, candidate.tiles), candidate.prepare(plan))
-        for other in (_candidates(plan.device) if name == "auto" else [name])
-        if BACKENDS[other].is_gpu_kernel
-        and not _obstacle(other, plan.device, plan.dtype, plan.form, precision())
-        for candidate in tuning.candidates(_module(other), plan)
-    ]
-    if len(entries) == 1:
+    # Bounds and labels make a new plan, and no difference to its time.
+    shapes = [(x.bank, x.strides, x.gradient_start >= 0) for x in plan.layers]
+    key = (name, plan.device, plan.dtype, plan.form, precision(), gradient, *shapes)
+    if key not in _winners:
+        entries = _contenders(name, plan)
+        launches = [candidate.prepare(plan) for _, candidate in entries]
+        index = tuning.fastest(launches, plan, weights, gradient) if len(entries) > 1 else None
+        _winners[key] = None if index is None else entries[index]
+    if (winner := _winners[key]) is None:
         return Choice(usual), launch
-    return entries[tuning.fastest([launch for _, launch in entries], plan, weights, gradient)]
+    return Choice(winner[0], winner[1].tiles), winner[1].prepare(plan)
+
+
+def _contenders(name: str, plan: Plan) -> list[tuple[str, tuning.Candidate]]:
+    found = []
+    for other in _candidates(plan.device) if name == "auto" else [name]:
+        with suppress(torch.OutOfMemoryError):  # in another back end's self-check
+            arguments = (other, plan.device, plan.dtype, plan.form, precision())
+            if BACKENDS[other].is_gpu_kernel and not _obstacle(*arguments):
+                found += [(other, each) for each in tuning.candidates(_module(other), plan)]
+    return found
 
 
 def settings() -> tuple[str, bool]:

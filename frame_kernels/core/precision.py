@@ -26,7 +26,7 @@ def products_are_rounded(device: torch.device, convolutions: bool = True) -> boo
 
 
 def in_pieces(multiply: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
-    """A product as exact as float32's, by a `multiply` that may round its operands.
+    """A product of float32 operands, whole, by a `multiply` that may round its operands.
 
     The setting is global, so turning it off for a while would change other threads' products.
     Instead each operand is cut into three pieces that no rounding changes. Three of their nine

@@ -54,6 +54,7 @@ def simulated(emulated_cuda, monkeypatch):
         )
         monkeypatch.setattr(module, "run", functools.partial(device.run, name, module.run))
     monkeypatch.setattr(choice, "_obstacle", lambda *_: None)
+    monkeypatch.setattr(choice, "_winners", {})
     monkeypatch.setattr(tuning, "self_check", device.self_check)
     monkeypatch.setattr(tuning, "_works", functools.cache(tuning._works.__wrapped__))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: device.now))
@@ -114,13 +115,21 @@ def test_neither_a_slow_start_nor_noise_decides(simulated):
     simulated.costs[CANDIDATES[2]] = lambda: next(times)
     assert chosen() == CANDIDATES[2]
     simulated.costs = {CANDIDATES[2]: 0.99e-3}
+    choice._winners.clear()
     assert chosen(weighting="sum") == TABLE
+
+
+def test_other_bounds_on_the_same_shapes_are_not_timed_again(simulated):
+    simulated.costs[CANDIDATES[-1]] = 5e-4
+    assert chosen() == CANDIDATES[-1]
+    simulated.launched.clear()
+    assert (chosen(bounds=(1, 2)), simulated.launched) == (CANDIDATES[-1], [])
 
 
 @pytest.mark.parametrize("cost", [0.2, 0.9, 2.0, 6.0])
 def test_it_takes_ten_seconds_at_most_beyond_compiling(simulated, cost):
     simulated.costs = dict.fromkeys(CANDIDATES, cost)
-    assert chosen() == TABLE
+    assert chosen() == (TABLE if cost <= 2 else ("triton", None))
     assert cost <= simulated.now - 60 * (len(CANDIDATES) - 2) <= 10
 
 
@@ -148,5 +157,8 @@ def test_the_constraint_takes_the_table(simulated):
     simulated.costs[CANDIDATES[-1]] = 5e-4
     model = layer()
     fk.init_tight_frame_(model, (1, 1))
-    fk.FrameConstraint(model, (1, 1), passes=1).step()
+    simulated.computes = True
+    constraint = fk.FrameConstraint(model, (0.99, 1.01), passes=1)
+    simulated.launched.clear()  # of its proof, which this fixture sends to the same kernels
+    constraint.step()
     assert simulated.launched == [TABLE]

@@ -89,12 +89,12 @@ def candidates(module: ModuleType, plan: Plan) -> list[Candidate]:
 
 def fastest(
     launches: Sequence[Launch], plan: Plan, weights: Sequence[Tensor], gradient: bool
-) -> int:
-    """Its index. They take turns, after a first call that builds their tables."""
+) -> int | None:
+    """Its index, if any was timed. They take turns, after a first call that builds their tables."""
     buffers = plan.buffers(gradient)
     calls = {i: functools.partial(x, weights, buffers, 1.0) for i, x in enumerate(launches)}
     best = _best_times(calls, plan.device)
-    return min(best, key=lambda index: best[index] * (_GAIN if index == 0 else 1), default=0)
+    return min(best, key=lambda index: best[index] * (_GAIN if index == 0 else 1), default=None)
 
 
 def _best_times(
@@ -112,7 +112,7 @@ def _best_times(
                     seconds = timing.seconds(call, device)
                     spent, longest = spent + seconds, max(longest, seconds)
                 best[index] = min(best.get(index, math.inf), seconds)
-            except torch.OutOfMemoryError:  # other tiles can need a larger workspace
+            except (torch.OutOfMemoryError, ValueError):  # other tiles can need a larger workspace
                 del calls[index]
                 best.pop(index, None)
     return best
