@@ -65,7 +65,12 @@ def resnet(setup: Setup, seed: int, bounds: tuple[float, float] | None) -> Recor
 
 
 def following(
-    setup: Setup, seed: int, width: int, rate: float, bounds: tuple[float, float], passes: int
+    setup: Setup,
+    seed: int,
+    width: int,
+    rate: float,
+    bounds: tuple[float, float],
+    passes: int | None,
 ) -> Record:
     """The exact extremes over the convolutions, at a constant rate with no warm-up."""
     torch.manual_seed(seed)

@@ -14,9 +14,14 @@ from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import BackendName
 from frame_kernels.core.validation import checked_backend, checked_bounds, is_sharded
 from frame_kernels.model.selection import GivenBounds, Selection
-from frame_kernels.training.optimizers import after_each_step, check_trains, checked_optimizer
+from frame_kernels.training.optimizers import (
+    after_each_step,
+    check_trains,
+    checked_optimizer,
+    entry_step,
+)
 from frame_kernels.training.projection import TOLERANCE, Projection, bounds_of, project
-from frame_kernels.training.pull import Pull, Treatment, affordable_passes
+from frame_kernels.training.pull import Pull, Treatment, default_passes
 from frame_kernels.training.targets import FROZEN, Targets, check_writable, opened, own_part
 
 _KEPT_PLANS = 2  # besides the newest: a GAN freezes its halves in turn
@@ -34,8 +39,9 @@ class FrameConstraint:
         optimizer: one or several, whose hooks call `step`. They must train every covered layer.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
-        passes: calls of the kernel in one step. More follow the bounds more closely. By default up
-            to 4, as long as they take little work, and so 1 for a large model.
+        passes: calls of the kernel in one step. More follow the bounds more closely. By default 4
+            for a small model. A large one gets 1, or up to 12 if `optimizer` is of Adam's kind and
+            has a high rate.
         backend: one of `available_backends`, or "auto" for the best.
     """
 
@@ -82,6 +88,7 @@ class FrameConstraint:
         optimizers = [checked_optimizer(each) for each in given]
         if optimizers:
             check_trains(optimizers, {self._targets.layers[i].label: stored[i] for i in chosen})
+        self._entry_step = entry_step(optimizers)
         self._plan(chosen, stored)
         self.projection = self._project_new(chosen, stored)
         # Not as a decorator, which would import Dynamo with the package.
@@ -159,7 +166,8 @@ class FrameConstraint:
             for i in chosen
         }
         banks = {index: bank_of(x.shape, layers[index].geometry) for index, x in weights.items()}
-        self.passes = self._passes or affordable_passes(list(banks.values()))
+        given = [self._bounds[index] for index in chosen]
+        self.passes = self._passes or default_passes([*banks.values()], given, self._entry_step)
         alike: dict[tuple[Treatment, int | None], list[int]] = {}
         for index in chosen:
             treatment = Treatment.of(banks[index], self._bounds[index], self.passes)

@@ -1,5 +1,6 @@
 """One step of the constraint, for layers that are treated alike."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,8 @@ from frame_kernels.runtime.step import prepare, step
 from frame_kernels.training.gauge import Gauge
 
 _TIGHT = 1.1  # up to this B / A, every eigenvalue is pulled to the middle, which needs no gauge
-_MOST_PASSES = 4
+_SMALL_PASSES, _MOST_PASSES = 4, 12
+_PASSES_PER_PUSH = 6  # for a step as large as the bound's root, were all of it in one direction
 _WORK = 2e9  # multiplications in one step, up to which more passes are the default
 # An optimizer with momentum pushes the same way again. Under Adam at 3e-3, repeating this much of
 # the last correction took a small ResNet's spectra from within 24% of a tight frame to within 9%.
@@ -36,9 +38,17 @@ class Treatment(NamedTuple):
         return cls(tight, passes, tight and bank.tap_count > 1 and predicts)
 
 
-def affordable_passes(banks: Sequence[Bank]) -> int:
+def default_passes(banks: Sequence[Bank], bounds: Sequence[Bounds], entry_step: float) -> int:
+    """All that a small model can afford; for a large one, what steps of this size need."""
     work = sum(x.groups * x.rows**2 * x.columns * x.lags for x in banks)
-    return min(_MOST_PASSES, max(1, int(_WORK / max(work, 1))))
+    affordable = max(1, int(_WORK / max(work, 1)))
+    if affordable >= _SMALL_PASSES:
+        return _SMALL_PASSES
+    sizes = [
+        x.rows * x.columns * x.tap_count / pair.upper for x, pair in zip(banks, bounds, strict=True)
+    ]
+    needed = math.ceil(_PASSES_PER_PUSH * entry_step * math.sqrt(max(sizes)))
+    return max(affordable, min(needed, _MOST_PASSES))
 
 
 class Pull:

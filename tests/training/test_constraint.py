@@ -11,6 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.utils import parameters_to_vector, parametrizations
 
 import frame_kernels as fk
+from frame_kernels.training import pull
 from tests.analysis.test_certificate import finely
 from tests.jacobians import random_layer
 from tests.networks import Network, batch, layers_of
@@ -242,6 +243,15 @@ def test_a_tight_step_from_far_out_keeps_the_sign(size):
     for _ in range(5):
         constraint.step()
     torch.testing.assert_close(layer.weight, F.normalize(before))
+
+
+def test_a_large_model_gets_more_passes_as_adams_rate_rises(monkeypatch):
+    monkeypatch.setattr(pull, "_WORK", 1)
+    model = Network()
+    optimizers = [None, torch.optim.SGD(model.parameters(), 1)]
+    optimizers += [torch.optim.AdamW(model.parameters(), rate) for rate in (1e-3, 0.1, 10)]
+    passes = [fk.FrameConstraint(model, (0, 1), optimizer=each).passes for each in optimizers]
+    assert passes == [1, 1, 1, 8, 12]
 
 
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
