@@ -55,6 +55,7 @@ def layers() -> Iterator[Row]:
         "unbounded_grid_bounds": fk.unbounded_grid_bounds,
         'method="gershgorin"': partial(fk.certified_bounds, method="gershgorin"),
     }
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     times = {name: timing.seconds(partial(run, name, f)) for name, f in functions.items()}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     exact = [fk.frame_bounds(x, [32 * s for s in getattr(x, "stride", ())]).upper for x in modules]
@@ -64,7 +65,7 @@ def layers() -> Iterator[Row]:
             "ResNet-50": name,
             "Seconds": f"{seconds:.2f}",
             "Worst upper bound over the exact one": f"{worst:.3f}",
-            "Peak MB of the process": f"{peak:.0f}",
+            "Peak MB of the process": f"{peak:.0f}, from {before:.0f}",
         }
 
 
@@ -81,7 +82,7 @@ def gram_iteration(weight: Tensor, size: int, iterations: int) -> float:
 
 
 def rivals() -> Iterator[Row]:
-    """On ResNet-50's 3x3 layers of stride 1, which are all that the rivals bound tightly."""
+    """On one 3x3 layer of each width in ResNet-50. The rivals are tight only at stride 1."""
     from orthogonium.layers.conv.singular_values import get_conv_sv
 
     def orthogonium(layer: nn.Conv2d, mode: str, size: int, iterations: int) -> float:
@@ -97,12 +98,10 @@ def rivals() -> Iterator[Row]:
         ("random", torchvision.models.resnet50().requires_grad_(False)),
     ]:
         totals: dict[str, float] = {}
-        for layer, (call, *_) in convolution_calls(model, IMAGE).items():
-            if not isinstance(layer, nn.Conv2d) or (layer.kernel_size, layer.stride) != (
-                (3, 3),
-                (1, 1),
-            ):
-                continue
+        calls = convolution_calls(model, IMAGE)
+        for stage in range(1, 5):
+            layer: Any = model.get_submodule(f"layer{stage}.1.conv2")
+            (call,) = calls[layer]
             size = call.input[0] + 1  # the least circular grid that bounds the zero-padded layer
             exact = fk.frame_bounds(layer, size).upper
             times = compare(
