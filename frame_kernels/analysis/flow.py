@@ -11,6 +11,7 @@ from frame_kernels.analysis.borders import Borders
 from frame_kernels.analysis.certificate import Effort, prove
 from frame_kernels.analysis.spectrum import Operator
 from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.job import Bounds
 from frame_kernels.core.modules import Padding
 
 
@@ -36,7 +37,8 @@ class LinearMap(NamedTuple):
         borders = Borders(bank, self.geometry, self.padding)
         axes = borders.axes(self.size)
         found = borders.guarantee([] if axes is None else [axes])
-        proof = prove(operator, effort, lower=False, circles=found.circles)
+        # A layer that project_ has put just below 1 should not count as above it.
+        proof = prove(operator, effort, lower=False, goal=Bounds(0, 1), circles=found.circles)
         return math.sqrt((found.copies or math.inf) * proof.proved.upper), proof.tight
 
 
