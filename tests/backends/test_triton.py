@@ -114,7 +114,8 @@ def test_concurrent_programs_wait_for_each_other(monkeypatch, form):
 @pytest.mark.parametrize("form", ["hinge", "step"])
 def test_concurrent_programs_go_wrong_without_their_waits(monkeypatch, form):
     monkeypatch.setattr("frame_kernels.backends.gpu.triton_kernel.main._wait", lambda *_: None)
-    assert not run_concurrently(monkeypatch, form) < 2e-3
+    # A race can fall out right by chance, so it gets a few.
+    assert not all(run_concurrently(monkeypatch, form) < 2e-3 for _ in range(6))
 
 
 @interpreted
