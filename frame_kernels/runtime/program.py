@@ -54,10 +54,12 @@ class Program:
         assert buffers.gradient is not None
         return buffers.gradient
 
-    def step(self, weights: Sequence[Tensor], strength: float, factors: Tensor | None) -> None:
-        """In the form "step": writes the weights."""
-        self.launch(weights, self.plan.buffers(False, factors), strength)
+    def step(self, weights: Sequence[Tensor], strength: float, factors: Tensor | None) -> Tensor:
+        """In the form "step": writes the weights, and returns their R before that."""
+        buffers = self.plan.buffers(False, factors)
+        self.launch(weights, buffers, strength)
         torch.autograd.graph.increment_version(weights)
+        return buffers.penalties
 
     def scaled(self, flat: Tensor, upstream: Tensor, consume: bool) -> Tensor:
         """`flat` times `upstream`, in the weights' dtype; with `consume`, in place if it can be."""

@@ -6,29 +6,28 @@ import torch
 from torch import Tensor
 
 from frame_kernels.core.job import Job
-from frame_kernels.runtime.parts import Part, parts_of
+from frame_kernels.runtime.parts import program_of
+from frame_kernels.runtime.program import Program
 
 NEWTON_SCHULZ = 0.5
 
 
-def prepare(job: Job, weights: Sequence[Tensor]) -> list[Part]:
+def prepare(job: Job, weights: Sequence[Tensor]) -> Program:
     """Raises if `step` cannot run."""
-    if any(weight.dtype not in (torch.float32, torch.float64) for weight in weights):
+    if weights[0].dtype not in (torch.float32, torch.float64):
         raise TypeError("the kernels step only float32 and float64 weights.")
-    return parts_of(job, weights, (True,) * len(weights))
+    return program_of(job, weights, (True,) * len(weights))
 
 
 def step(
-    job: Job, weights: Sequence[Tensor], factors: Sequence[Tensor] = (), passes: int = 1
-) -> None:
-    """Each pass is one launch for each device and dtype, with no host sync.
+    job: Job,
+    weights: Sequence[Tensor],
+    factors: Sequence[Tensor] = (),
+    strength: float = NEWTON_SCHULZ,
+) -> Tensor:
+    """One launch, with no host sync. Without `factors`, it returns each layer's R before the step.
 
-    The weights are plain float32 or float64 tensors that overlap neither themselves nor each other.
-    `factors` has each layer's ``[2, rows]`` of a and b; with none, it is a Newton-Schulz step.
+    The weights are plain tensors of one device and dtype that overlap neither themselves nor each
+    other. `factors` has each layer's ``[2, rows]`` of a and b, in place of those of `strength`.
     """
-    for part in prepare(job, weights):
-        assert part.program is not None
-        given = torch.cat([factors[i] for i in part.indices], 1) if factors else None
-        own = [weights[i] for i in part.indices]
-        for _ in range(passes):
-            part.program.step(own, NEWTON_SCHULZ, given)
+    return prepare(job, weights).step(weights, strength, torch.cat(factors, 1) if factors else None)

@@ -14,15 +14,12 @@ from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import BackendName
 from frame_kernels.core.validation import checked_backend, checked_bounds, is_sharded
 from frame_kernels.model.selection import GivenBounds, Selection
-from frame_kernels.training.optimizers import (
-    after_each_step,
-    check_trains,
-    checked_optimizer,
-    entry_step,
-)
+from frame_kernels.training.optimizers import after_each_step, check_trains, checked_optimizer
 from frame_kernels.training.projection import TOLERANCE, Projection, bounds_of, project
-from frame_kernels.training.pull import Pull, Treatment, default_passes
+from frame_kernels.training.pull import Pull, work
 from frame_kernels.training.targets import FROZEN, Targets, check_writable, opened, own_part
+from frame_kernels.training.tight_pull import TightPull, is_tight
+from frame_kernels.training.wide_pull import WidePull
 
 _KEPT_PLANS = 2  # besides the newest: a GAN freezes its halves in turn
 
@@ -39,15 +36,14 @@ class FrameConstraint:
         optimizer: one or several, whose hooks call `step`. They must train every covered layer.
         layers: which layers to cover, by name pattern, type or predicate.
         exclude: which of those to leave out.
-        passes: calls of the kernel in one step. More follow the bounds more closely. By default 4
-            for a small model. A large one gets 1, or up to 12 if `optimizer` is of Adam's kind and
-            has a high rate.
+        passes: calls of the kernel in each step. By default, as many as the layers are measured
+            to need: one after a small update.
         backend: one of `available_backends`, or "auto" for the best.
     """
 
     __module__ = "frame_kernels"  # what pickles of users' models name
 
-    passes: int
+    passes = 0  # the most that a layer got in the last step
     projection: Projection  # what the first `project_` did
     _hooks: Sequence[RemovableHandle] = ()
     _active: Sequence[int] = ()
@@ -88,7 +84,6 @@ class FrameConstraint:
         optimizers = [checked_optimizer(each) for each in given]
         if optimizers:
             check_trains(optimizers, {self._targets.layers[i].label: stored[i] for i in chosen})
-        self._entry_step = entry_step(optimizers)
         self._plan(chosen, stored)
         self.projection = self._project_new(chosen, stored)
         # Not as a decorator, which would import Dynamo with the package.
@@ -112,13 +107,14 @@ class FrameConstraint:
         pulls = self._plan(chosen, stored)
         if not self._versions.keys() >= set(chosen):
             self._project_new(chosen, stored)
-        self._active = chosen
+        self._active, passes = chosen, []
         for indices, pull in pulls:
             if is_sharded(first := stored[indices[0]]):
                 with opened(layers[indices[0]], first) as weight:
-                    pull([weight])
+                    passes.append(pull([weight]))
             else:
-                pull([own_part(layers[index], stored[index]) for index in indices])
+                passes.append(pull([own_part(layers[i], stored[i]) for i in indices]))
+        self.passes = max(passes, default=0)
         self._versions |= {index: stored[index]._version for index in chosen}
 
     def remove(self) -> None:
@@ -166,18 +162,19 @@ class FrameConstraint:
             for i in chosen
         }
         banks = {index: bank_of(x.shape, layers[index].geometry) for index, x in weights.items()}
-        given = [self._bounds[index] for index in chosen]
-        self.passes = self._passes or default_passes([*banks.values()], given, self._entry_step)
-        alike: dict[tuple[Treatment, int | None], list[int]] = {}
-        for index in chosen:
-            treatment = Treatment.of(banks[index], self._bounds[index], self.passes)
-            alone = index if is_sharded(stored[index]) else None  # one is gathered at a time
-            alike.setdefault((treatment, alone), []).append(index)
-        pulls = []
-        for (treatment, alone), indices in alike.items():
+        alike: dict[Hashable, list[int]] = {}
+        for index in sorted(chosen, key=lambda index: work(banks[index])):
+            weight, tight = weights[index], is_tight(self._bounds[index])
+            alone = is_sharded(weight) and (index,)  # one is gathered at a time
+            kind = (tight, tight or banks[index].tap_count > 1, weight.device, weight.dtype, alone)
+            alike.setdefault(kind, []).append(index)
+        pulls: list[tuple[list[int], Pull]] = []
+        for indices in alike.values():
+            own = [layers[index] for index in indices], [banks[index] for index in indices]
             bounds = [self._bounds[index] for index in indices]
-            pull = Pull([layers[index] for index in indices], bounds, treatment, self._backend)
-            if alone is None:
+            make = TightPull if is_tight(bounds[0]) else WidePull
+            pull = make(*own, bounds, self._passes, self._backend)
+            if not is_sharded(weights[indices[0]]):
                 pull.check([weights[index] for index in indices])
             pulls.append((indices, pull))
         self._plans = dict(list(self._plans.items())[-_KEPT_PLANS:]) | {key: pulls}

@@ -7,12 +7,14 @@ estimates both ends, and the step is only as strong as they need.
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from frame_kernels.core.geometry import Bank
 from frame_kernels.core.job import Bounds
+from frame_kernels.core.products import product
 from frame_kernels.training.waves import Waves
 
 _ITERATIONS, _FIRST_ITERATIONS = 2, 30
@@ -25,6 +27,14 @@ _GAIN = 2
 _FASTEST_RELEASE, _FASTEST_GRIP, _NEAR = 0.2, 0.15, 0.05  # as shares of a singular value
 _DEEPEST = 0.9  # the share of a singular value that one pass may take, so that it keeps its sign
 _WIDE = 4  # B / A
+_SHARE = 1 / 6  # of a singular value: what one pass is counted on to take
+_SLACK = 0.015  # of a singular value: how far it may get outside before the next look
+
+
+class Reading(NamedTuple):
+    excess: float  # the share of a singular value by which the spectrum is outside
+    passes: float  # that the pull needs
+    leisure: float  # steps until it could be outside by `_SLACK`, at its present speed
 
 
 class Gauge:
@@ -42,29 +52,37 @@ class Gauge:
         start = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         self.start = (start / _norm(start)).to(weight.device)
         self.vectors, self.previous = self.start, torch.zeros_like(self.start)
-        self.sums = weight.new_zeros(2, bank.groups)
-        self._ends(weight, _FIRST_ITERATIONS)
+        self.sums = weight.new_zeros(2, bank.groups)  # the pull in a step that holds the ends still
+        self._measure(weight, _FIRST_ITERATIONS)
 
-    def factors(self, weight: Tensor, passes: int) -> Tensor:
-        """``[2, rows]``: the a and b for each of so many steps. They are 0 while it is inside.
+    def look(self, weight: Tensor, steps: int, steady_passes: int) -> Tensor:
+        """A `Reading`, so many optimizer steps after the last. At 0, `sums` has been spent.
+
+        `sums` grows to what `steady_passes` can pull.
+        """
+        before = self.excess
+        self._measure(weight, _ITERATIONS)
+        self.steady, share = torch.zeros_like(self.sums), self.steepest.clamp(max=_SHARE)
+        if steps and self.waves.taps:
+            summand = self.excess.clamp(-_FASTEST_RELEASE, _FASTEST_GRIP) / steps
+            sums = (self.sums + summand).clamp_(min=0).clamp_(max=share * steady_passes)
+            self.steady = self.sums = sums.nan_to_num_(0)
+        passes = self._pulls(1) / share
+        speed = (self.excess - before).abs_() / max(steps, 1)
+        leisure = (_SLACK - self.excess) / speed
+        return torch.stack([self.excess.max(), passes.max(), leisure.min()])
+
+    def factors(self, passes: int, steps: int) -> Tensor:
+        """``[2, rows]``: the a and b for each pass of each step. They are 0 while it is inside.
 
         A step multiplies a singular value by 1 + a - b times its square. That line raises the low
         end and lowers the high one as each needs, and is never steeper than a Newton-Schulz step's.
         """
-        lower, upper = self.bounds
-        least, most = self._ends(weight, _ITERATIONS)
-        norms = _norm(weight.unflatten(0, (self.bank.groups, -1)).flatten(1))[:, 0]
-        means = norms.square() / self.bank.rows
-        if lower and self.waves.taps:
-            least = (least - _DIP * (means - least)).clamp_(min=0)
-        low = least.clamp(lower, (lower + upper) / 2)
-        high = torch.maximum(most.clamp(max=upper), torch.clamp(2 * low, max=upper))
-        high.clamp_(min=1e-6 * upper)
-        rise = 1 - (least / lower).sqrt_() if lower else torch.zeros_like(least)
-        excess = torch.stack([rise, 1 - (upper / most).sqrt_()]).nan_to_num_(0)
-        rise, fall = self._pulls(excess, (high - low) / (high + low) / 2, passes)
+        (lower, upper), low, high, most = self.bounds, self.low, self.high, self.most
+        pulls = self._pulls(steps) / passes
+        rise, fall = pulls.clamp_(max=self.steepest) if self.waves.taps else pulls
         # Where the low end is far, lowering all but that would starve the layer: its mean stays.
-        pivot = torch.maximum(low, means.minimum(0.75 * high)) if upper > _WIDE * lower else low
+        pivot = low.maximum(self.means.minimum(0.75 * high)) if upper > _WIDE * lower else low
         up = rise / (high - low)
         end = high if self.waves.taps else most.maximum(high)
         down = (fall / (end - pivot)).minimum(0.5 / pivot)
@@ -72,18 +90,28 @@ class Gauge:
         factors: Tensor = torch.stack([a, b]) / ((b * most - a) / _DEEPEST).clamp_(min=1)
         return factors[..., None].expand(-1, -1, self.bank.rows).flatten(1)
 
-    def _pulls(self, excess: Tensor, steepest: Tensor, passes: int) -> Tensor:
-        """``[2, group]``: by what share each pass moves the singular values at the two ends."""
+    def _measure(self, weight: Tensor, iterations: int) -> None:
+        lower, upper = self.bounds
+        least, self.most = self._ends(weight, iterations)
+        norms = _norm(weight.unflatten(0, (self.bank.groups, -1)).flatten(1))[:, 0]
+        self.means = norms.square() / self.bank.rows
+        if lower and self.waves.taps:
+            least = (least - _DIP * (self.means - least)).clamp_(min=0)
+        self.low = low = least.clamp(lower, (lower + upper) / 2)
+        high = torch.maximum(self.most.clamp(max=upper), torch.clamp(2 * low, max=upper))
+        self.high = high.clamp_(min=1e-6 * upper)
+        self.steepest = (high - low) / (high + low) / 2
+        rise = 1 - (least / lower).sqrt_() if lower else torch.full_like(least, -1)
+        self.excess = torch.stack([rise, 1 - (upper / self.most).sqrt_()]).nan_to_num_(0, 0, -1)
+
+    def _pulls(self, steps: int) -> Tensor:
+        """``[2, group]``: by what share each of so many steps is to move the two ends."""
         if not self.waves.taps:  # a matrix gets all of a pull
-            return excess.clamp(min=0) / passes
-        summand = excess.clamp(-_FASTEST_RELEASE, _FASTEST_GRIP) / passes
-        self.sums = (self.sums + summand).clamp_(min=0).clamp_(max=steepest).nan_to_num_(0)
-        present = excess.clamp(min=-_FASTEST_RELEASE) * (_GAIN / passes)
-        pulls = (self.sums + present).clamp_(min=0).clamp_(max=steepest)
-        if not self.bounds.lower:
-            return pulls
+            return self.excess.clamp(min=0)
+        present = self.excess.clamp(min=-_FASTEST_RELEASE) * (_GAIN / steps)
+        pulls = (self.steady + present).clamp_(min=0)
         # A kernel cannot move one end alone, so where the other is near, both are pulled.
-        return torch.maximum(pulls, pulls.flip(0) * (1 + excess / _NEAR).clamp_(0, 1))
+        return torch.maximum(pulls, pulls.flip(0) * (1 + self.excess / _NEAR).clamp_(0, 1))
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
         """``[2, group]``: the least eigenvalue, or 0 if it has no bound, and the largest."""
@@ -120,8 +148,9 @@ class Gauge:
 
         def gram(vectors: Tensor) -> Tensor:
             patches = torch.view_as_real(vectors[..., None] * waves).movedim(-1, 1)
-            images = patches.reshape(len(x), -1, matrix.shape[2]) @ matrix.mT @ matrix
-            return (torch.complex(*images.view(patches.shape).unbind(1)) * waves.conj()).sum(-1)
+            images = product(patches.reshape(len(x), -1, matrix.shape[2]), matrix.mT)
+            images = product(images, matrix)
+            return (torch.complex(*images.reshape(patches.shape).unbind(1)) * waves.conj()).sum(-1)
 
         return gram
 

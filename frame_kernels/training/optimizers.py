@@ -51,10 +51,3 @@ def after_each_step(optimizer: Optimizer, call: Callable[[], None]) -> Removable
             call()
 
     return optimizer.register_step_post_hook(hook)
-
-
-def entry_step(optimizers: Sequence[Optimizer]) -> float:
-    """How far Adam and its kin may move one entry: their peak rate. For others, 0 for unknown."""
-    groups = [group for each in optimizers for group in each.param_groups if "betas" in group]
-    rates = (group.get(key) or 0 for group in groups for key in ("lr", "initial_lr", "max_lr"))
-    return max(map(float, rates), default=0.0)

@@ -8,8 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import frame_kernels as fk
 from frame_kernels.backends.gpu import launch as gpu
-from frame_kernels.backends.pytorch import correlation
-from frame_kernels.core import precision
+from frame_kernels.core import precision, products
 from tests.oracle import Case, error, expected, value_and_gradient
 
 CASES = [Case((24, 20)), Case((12, 10, 3, 3)), Case((4, 3, 5, 4), groups=2), Case((3, 2, 4, 2, 2))]
@@ -77,7 +76,7 @@ def test_the_fallback_is_exact_in_float32_while_products_are_cut(case, setting, 
 
 
 def test_large_products_in_pieces(monkeypatch):
-    monkeypatch.setattr(correlation, "_LARGE_PRODUCT", 0)
+    monkeypatch.setattr(products, "_LARGE_PRODUCT", 0)
     with allowed(torch.backends.mkldnn.conv, "bf16"):
         assert worst_error(torch.randn(CASES[1].shape), CASES[1], Device()) < 2e-6
 

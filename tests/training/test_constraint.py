@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.utils import parameters_to_vector, parametrizations
 
 import frame_kernels as fk
-from frame_kernels.training import pull
+from frame_kernels.training import gauge, readings, wide_pull
 from tests.analysis.test_certificate import finely
 from tests.jacobians import random_layer
 from tests.networks import Network, batch, layers_of
@@ -53,9 +53,9 @@ def test_it_holds_at_every_step_what_the_optimizer_would_break(bounds, device):
     optimizer = torch.optim.Adam(model.parameters(), 3e-3)
     constraint = fk.FrameConstraint(model, bounds, optimizer=optimizer)
     assert constraint.names == list(constraint.projection) == ["stem", "body.1", "head"]
-    for step in range(30):  # with no warm-up, the first steps find the spectra at their edges
+    for _ in range(30):
         train(model, optimizer, 1, device)
-        assert_near(extremes(model), bounds, 0.1 if step < 5 else 0.05)
+        assert_near(extremes(model), bounds)
     assert max(x.moved for x in fk.project_(model, bounds).values()) < 0.03
     constraint.remove()
     train(model, optimizer, 30, device)
@@ -245,13 +245,35 @@ def test_a_tight_step_from_far_out_keeps_the_sign(size):
     torch.testing.assert_close(layer.weight, F.normalize(before))
 
 
-def test_a_large_model_gets_more_passes_as_adams_rate_rises(monkeypatch):
-    monkeypatch.setattr(pull, "_WORK", 1)
-    model = Network()
-    optimizers = [None, torch.optim.SGD(model.parameters(), 1)]
-    optimizers += [torch.optim.AdamW(model.parameters(), rate) for rate in (1e-3, 0.1, 10)]
-    passes = [fk.FrameConstraint(model, (0, 1), optimizer=each).passes for each in optimizers]
-    assert passes == [1, 1, 1, 8, 12]
+@pytest.mark.parametrize("lag", [0, 4], ids=["at once", "late, as on a GPU"])
+@pytest.mark.parametrize("bounds", BOUNDS, ids=str)
+def test_the_passes_follow_the_size_of_the_updates(bounds, lag, monkeypatch):
+    monkeypatch.setattr(readings, "lag_on", lambda device: lag)
+    layer = nn.Conv1d(16, 16, 3)
+    constraint, passes = fk.FrameConstraint(layer, bounds), []
+    push = torch.randn(16, 1, 1) * torch.randn(1, 16, 3)
+    for size in (1e-4, 0.3, 1e-4):
+        for _ in range(60):
+            layer.weight.data += size * push / push.norm()
+            constraint.step()
+        assert_near(finely(layer), bounds)
+        passes.append(constraint.passes)
+    assert passes[0] == passes[2] == 1 < passes[1]
+
+
+def test_a_costly_gauge_rests_while_the_ends_are_still(monkeypatch):
+    monkeypatch.setattr(wide_pull, "_COSTLY", 0)
+    looks, look = [], gauge.Gauge.look
+    monkeypatch.setattr(gauge.Gauge, "look", lambda *args: looks.append(None) or look(*args))
+    layer, counts = nn.Conv2d(8, 12, 3), []
+    constraint = fk.FrameConstraint(layer, (0, 0.5))
+    for growth in (1.0005, 1.1):
+        for _ in range(40):
+            layer.weight.data *= growth
+            constraint.step()
+        assert 0.35 < finely(layer)[1] < 0.525
+        counts.append(len(looks))
+    assert counts[0] < 15 < counts[1] - counts[0]
 
 
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
