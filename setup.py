@@ -36,7 +36,7 @@ INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {
         "avx2": ["-mavx2", "-mfma"],
-        "avx512": ["-mavx512f", "-mavx512dq", "-mfma"],
+        "avx512": ["-mavx512f", "-mavx512dq", "-mavx512vnni", "-mfma"],
     }
 
 # sm_80 code also runs on sm_86 and sm_89; the driver compiles the PTX for anything after sm_90.

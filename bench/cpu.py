@@ -5,7 +5,6 @@ Times are of forward plus backward in float32. Each model's result is saved when
 
 import argparse
 import json
-import math
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +23,7 @@ from frame_kernels.model.selection import find_layers
 def operations(model: nn.Module) -> tuple[int, float]:
     """The floating-point operations of the kernel's products, and the share of one-tap layers."""
     banks = [bank_of(layer.weight().shape, layer.geometry) for layer in find_layers(model)]
-    counts = [
-        3 * b.groups * b.rows**2 * b.columns * math.prod(map(point_count, b.taps)) for b in banks
-    ]
+    counts = [3 * b.groups * b.rows**2 * b.columns * point_count(*b.taps) for b in banks]
     one_tap = sum(count for count, bank in zip(counts, banks, strict=True) if bank.tap_count == 1)
     return sum(counts), one_tap / sum(counts)
 

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
+import scipy.fft
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -54,6 +55,18 @@ def self_convolution(bank: Bank, weight: Tensor, channels_last: bool = False) ->
     return z.reshape(bank.rows, bank.groups, bank.rows, -1).transpose(0, 1)
 
 
+def fourier(bank: Bank, weight: Tensor) -> Tensor:
+    """One padded FFT, one product for each frequency, and the inverse. Lag 0 comes first."""
+    x, axes = bank.gather(weight), tuple(range(3, 3 + len(bank.taps)))
+    if bank.tap_count == 1:
+        return im2col(bank, weight)
+    sizes = [scipy.fft.next_fast_len(2 * taps - 1, real=True) for taps in bank.taps]
+    values = torch.fft.rfftn(x, sizes, axes)
+    products = torch.einsum("gic...,gjc...->gij...", values.conj(), values)
+    z: Tensor = torch.fft.irfftn(products, sizes, axes)
+    return z.flatten(3)
+
+
 def flattened(bank: Bank, weight: Tensor) -> Tensor:
     """The smaller Gram of the kernel as a matrix. Not the same penalty."""
     x = weight.reshape(bank.groups, bank.filters, -1)
@@ -70,8 +83,8 @@ GRAMS: dict[str, Gram] = {
 }
 
 
-def row_sums(z: Tensor) -> tuple[Tensor, Tensor]:
-    diagonal = z.diagonal(dim1=1, dim2=2)[:, z.shape[3] // 2]
+def row_sums(z: Tensor, wrapped: bool = False) -> tuple[Tensor, Tensor]:
+    diagonal = z[..., 0 if wrapped else z.shape[3] // 2].diagonal(dim1=1, dim2=2)
     return diagonal, z.abs().sum((2, 3)) - diagonal
 
 
@@ -87,8 +100,9 @@ def regularizer(model: nn.Module, gram: Gram) -> Callable[[], Tensor]:
         terms = []
         for weight, bank, spec in layers:
             z = gram(bank, weight)
-            rows = hinge(*row_sums(z), spec.bounds, follows=spec.follows)
-            terms.append(weighted(rows.mean(), 1 / math.prod(z.shape[2:]), spec.pull, ceiling=True))
+            rows = hinge(*row_sums(z, gram is fourier), spec.bounds, follows=spec.follows)
+            size = bank.rows * bank.lags if gram is fourier else math.prod(z.shape[2:])
+            terms.append(weighted(rows.mean(), 1 / size, spec.pull, ceiling=True))
         return ours.strength * torch.stack(terms).sum()
 
     return penalty

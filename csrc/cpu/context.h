@@ -1,5 +1,8 @@
-// What the direct and the tiled method share: memory, threads, strided access and the row phase.
+// What the direct and the tiled method share: memory, threads and the row phase.
 #pragma once
+
+#include <atomic>
+#include <chrono>
 
 #include "kernel.h"
 #include "simd.h"
@@ -20,17 +23,35 @@ struct Arena {
   }
 };
 
+// One thread's view of whether the call is to end early. Only the calling thread can find out.
+struct Watch {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds PERIOD{100};
+
+  std::atomic<bool>& ended;
+  bool (*const interrupted)();
+  Clock::time_point due = interrupted ? Clock::now() + PERIOD : Clock::time_point();
+
+  bool goes_on() {
+    if (interrupted && !ended && Clock::now() > due)
+      ended = interrupted(), due = Clock::now() + PERIOD;
+    return !ended;
+  }
+};
+
 // The threads that work on one group: all of the parallel region's, or the calling one alone.
 struct Team {
   int size;
+  Watch& watch;
 
   template <class Body>
   void each(Index count, Body body) const {
     if (size > 1) {
 #pragma omp for schedule(dynamic)
-      for (Index task = 0; task < count; ++task) body(task);
+      for (Index task = 0; task < count; ++task)
+        if (watch.goes_on()) body(task);
     } else {
-      for (Index task = 0; task < count; ++task) body(task);
+      for (Index task = 0; task < count && watch.goes_on(); ++task) body(task);
     }
   }
 
@@ -51,10 +72,23 @@ struct Context {
   Buffers<Real> buffers = {};
   double strength = 0;
   double mean_diagonal = 0;  // measured beforehand, for a layer of several units that needs it
+  char* signs = nullptr;     // see Call
 
   bool steps() const { return problem.form == STEP_FORM; }
   bool squares() const { return problem.form != HINGE_FORM; }
   bool wants_gradient() const { return (buffers.gradient || steps()) && layer.gradient_start >= 0; }
+
+  bool wants_signs() const { return wants_gradient() || signs; }
+  bool has_signs() const { return wants_gradient() && signs; }
+
+  // Whether the step's given factors are zero for all of these groups.
+  bool rests(Index first, Index groups) const {
+    if (!steps() || !buffers.coefficients) return false;
+    const Real* given = buffers.coefficients + layer.row_start;
+    for (Index row = first * layer.rows; row < (first + groups) * layer.rows; ++row)
+      if (given[row] != 0 || given[problem.row_count + row] != 0) return false;
+    return true;
+  }
 
   // A unit has copied all of its weights before it adds a step to any.
   Real* output() const {
@@ -174,46 +208,6 @@ struct Context {
     }
   }
 };
-
-// Copies between tile[line][lane] and tensor[offsets[line] + lane * stride]: into the tile if the
-// tensor is const, else out of it, or with ADD onto it. Padding lines are skipped, as are lanes
-// from `lanes` on.
-template <bool ADD, class Real, class Element>
-void move(Real* tile, Index line_stride, Index lane_stride, Element* tensor, Index stride,
-          const Index* offsets, Index lines, Index lanes) {
-  constexpr bool READ = std::is_const_v<Element>;
-  constexpr Index N = LANES<Real>;
-  const Index whole = lane_stride == 1 ? lanes / N * N : 0;
-  for (Index line = 0; line < lines;) {
-    Real* own = tile + line * line_stride;
-    if (offsets[line] < 0) {
-      ++line;
-      continue;
-    }
-    Element* other = tensor + offsets[line];
-    Index run = 1, lane = 0;  // of lines that lie side by side in the tensor
-    while (run < N && line + run < lines && offsets[line + run] == offsets[line] + run) ++run;
-    if (run == N)
-      for (; lane < whole; lane += N) {
-        if constexpr (READ) transpose<Real>(other + lane * stride, stride, own + lane, line_stride);
-        else transpose<Real, ADD>(own + lane, line_stride, other + lane * stride, stride);
-      }
-    else if (run == 1 && stride == 1)
-      for (; lane < whole; lane += N) {
-        if constexpr (READ) store(own + lane, load<Real>(other + lane));
-        else
-          store(other + lane, ADD ? load<Real>(other + lane) + load(own + lane) : load(own + lane));
-      }
-    for (Index i = 0; i < run; ++i)
-#pragma GCC unroll 4
-      for (Index l = lane; l < lanes; ++l) {
-        if constexpr (READ) own[i * line_stride + l * lane_stride] = other[i + l * stride];
-        else if constexpr (ADD) other[i + l * stride] += own[i * line_stride + l * lane_stride];
-        else other[i + l * stride] = own[i * line_stride + l * lane_stride];
-      }
-    line += run;
-  }
-}
 
 }  // namespace
 }  // namespace fk::cpu

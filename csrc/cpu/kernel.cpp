@@ -1,6 +1,6 @@
 // Schedules a model's layers on the threads. Compiled once per instruction set, as FK_BUILD.
 //
-// A unit is one group of a tiled layer, or one vector of groups of a direct one. Large units run
+// A unit is one group, or one vector of the groups of a direct layer. Large units run
 // one after another with all threads on each; small ones run side by side, one to a thread. No sum
 // depends on the schedule, so results are equal to the bit for any number of threads.
 //
@@ -17,6 +17,7 @@ namespace fk::cpu {
 namespace {
 
 constexpr double THREADED_COST = 4e4;  // cycles below which waking threads does not pay
+constexpr double WATCHED_COST = 1e7;
 constexpr Index SOLO_BYTES = 8 << 20;  // the most shared memory that each thread may duplicate
 
 template <class Real, class Body>
@@ -26,16 +27,16 @@ void with_method(const Context<Real>& context, Arena& shared, Arena& own, Body b
 }
 
 struct Needs {
-  Index units, shared, own;
+  Index units, shared, own, signs;
 };
 
 template <class Real>
 Needs needs_of(const Problem& problem, Index i) {
   Arena shared, own;
-  Index units = 0;
+  Index units = 0, signs = 0;
   with_method(Context<Real>{problem, problem.layers[i], problem.methods[i]}, shared, own,
-              [&](auto&& method) { units = method.units(problem.layers[i]); });
-  return {units, shared.used, own.used};
+              [&](auto&& method) { units = method.units(), signs = method.sign_bytes(); });
+  return {units, shared.used, own.used, units * signs};
 }
 
 struct Note {
@@ -75,13 +76,16 @@ void run_as(const Problem& problem, const Call& call) {
   Buffers<Real> buffers;
   std::memcpy(&buffers, call.buffers, sizeof buffers);
   Index tickets = 0;  // of the solo units, over all layers
+  std::atomic<bool> ended = false;
+  // A call of a few milliseconds is spared the clock.
+  const auto interrupted = schedule.cost > WATCHED_COST ? call.interrupted : nullptr;
   Note* const notes = reinterpret_cast<Note*>(call.workspace);
   char* const shared_memory = call.workspace + schedule.notes;
 
   const auto context_of = [&](Index i, double mean_diagonal) {
     const auto* weight = reinterpret_cast<const Real*>(call.weights[i]);
     return Context<Real>{problem, problem.layers[i], problem.methods[i], weight,
-                         buffers, call.strength,     mean_diagonal};
+                         buffers, call.strength,     mean_diagonal,      call.signs};
   };
   const auto coupled = [&](Index i) {
     const LayerRecord& layer = problem.layers[i];
@@ -103,7 +107,8 @@ void run_as(const Problem& problem, const Call& call) {
   for (Index i = 0; i < problem.layer_count; ++i) together = together || coupled(i);
 
   const auto work = [&](int thread, int threads) {
-    const Team all{threads};
+    Watch watch{ended, thread ? nullptr : interrupted};
+    const Team all{threads, watch};
     if (together) all.each(problem.layer_count, measure);
     char* const own_memory = shared_memory + schedule.shared + thread * schedule.own;
     for (const bool alone : {false, true}) {
@@ -116,7 +121,7 @@ void run_as(const Problem& problem, const Call& call) {
         Arena shared{alone ? own_memory + needs.own : shared_memory}, own{own_memory};
         with_method(context, shared, own, [&](auto&& method) {
           while (ticket < first + needs.units) {
-            method.run(ticket - first, Team{alone ? 1 : threads});
+            method.run(ticket - first, Team{alone ? 1 : threads, watch});
             ticket = alone ? __atomic_fetch_add(&tickets, 1, __ATOMIC_RELAXED) : ticket + 1;
           }
         });
@@ -133,16 +138,22 @@ void run_as(const Problem& problem, const Call& call) {
 #else
   work(0, 1);
 #endif
-  if (!together) Team{1}.each(problem.layer_count, finish);
+  if (ended) return;
+  for (Index i = 0; !together && i < problem.layer_count; ++i) finish(i);
   double total = 0;
   for (Index i = 0; i < problem.layer_count; ++i) total += notes[i].value;
   *buffers.total = Real(total);
 }
 
-Index layer_workspace(const Problem& problem, Index i) {
-  const Needs needs = problem.wide ? needs_of<double>(problem, i) : needs_of<float>(problem, i);
-  return needs.shared + needs.own;
+Needs needs(const Problem& problem, Index i) {
+  return problem.wide ? needs_of<double>(problem, i) : needs_of<float>(problem, i);
 }
+
+Index layer_workspace(const Problem& problem, Index i) {
+  return needs(problem, i).shared + needs(problem, i).own;
+}
+
+Index sign_bytes(const Problem& problem) { return needs(problem, 0).signs; }
 
 Index workspace(const Problem& problem, int threads) {
   const auto bytes = [](const auto& plan) {
@@ -158,6 +169,6 @@ void run(const Problem& problem, const Call& call) {
 
 }  // namespace
 
-const Build FK_BUILD = {layer_workspace, workspace, run};
+const Build FK_BUILD = {layer_workspace, workspace, sign_bytes, multiplies_pairs, run};
 
 }  // namespace fk::cpu

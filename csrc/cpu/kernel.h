@@ -5,14 +5,32 @@
 
 namespace fk::cpu {
 
-// How one layer is computed; see MethodRecord in backends/cpu.py.
+// A matrix with `terms` entries in each row, and one block of a block-diagonal matrix.
+struct SparseRecord {
+  Index outputs, terms, inputs_at, factors_at;
+};
+
+struct BlockRecord {
+  Index outputs, inputs, matrix_at;
+};
+
+// A transform along one axis: `before`, the blocks, and `after`; with no terms, the blocks alone.
+struct AxisRecord {
+  Index outputs, inputs, blocks, blocks_at;
+  SparseRecord before, after;
+};
+
+// How one layer is computed; see MethodRecord in backends/cpu_methods.py.
 struct Method {
   double cost;
-  Index size;  // of the weight, in elements
-  Index points[3], evaluate_at[3], interpolate_at[3], partner_at;
+  Index size;    // of the weight, in elements
+  Index sliced;  // see direct.h
+  Index points, partner_at;
+  Index evaluate_at[3], interpolate_at[3], spread_at[3], collect_at[3];  // the last two transposed
   double dead_norms, dead_sums;
+  Index rounds;  // to 16-bit integers
 
-  FK_INLINE bool direct() const { return points[0] == 0; }
+  FK_INLINE bool direct() const { return points == 0; }
 };
 
 struct Problem {
@@ -31,11 +49,15 @@ struct Call {
   double strength;
   char* workspace;
   int threads;  // the most that the workspace has room for
+  char* signs;  // if any: of the only layer, kept by a call with no gradient for one that has one
+  bool (*interrupted)();  // for the calling thread to ask now and then
 };
 
 struct Build {
   Index (*layer_workspace)(const Problem&, Index layer);
   Index (*workspace)(const Problem&, int threads);
+  Index (*sign_bytes)(const Problem&);
+  bool (*multiplies_pairs)();
   void (*run)(const Problem&, const Call&);
 };
 

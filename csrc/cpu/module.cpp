@@ -42,14 +42,26 @@ void prefer_huge_pages([[maybe_unused]] std::uintptr_t start, [[maybe_unused]] I
 #endif
 }
 
+const Build& build_named(const std::string& instruction_set) {
+  for (const auto& [name, build] : builds())
+    if (name == instruction_set) return *build;
+  throw py::value_error("this processor cannot run " + instruction_set);
+}
+
+// Runs Python's signal handlers. If one raises, its exception stays set.
+bool interrupted() {
+  const py::gil_scoped_acquire locked;
+  return PyErr_CheckSignals() != 0;
+}
+
 class Kernel {
  public:
   Kernel(const std::string& bytes, Index layer_count, Index methods_at, Index row_count,
          Index gradient_bytes, bool wide, int form, const std::string& instruction_set)
-      : table(bytes.size() / sizeof(Index)), order(layer_count), gradient_bytes(gradient_bytes) {
-    for (const auto& [name, candidate] : builds())
-      if (name == instruction_set) build = candidate;
-    if (!build) throw py::value_error("this processor cannot run " + instruction_set);
+      : table(bytes.size() / sizeof(Index)),
+        order(layer_count),
+        gradient_bytes(gradient_bytes),
+        build(&build_named(instruction_set)) {
     std::memcpy(table.data(), bytes.data(), table.size() * sizeof(Index));
     const auto* layers = reinterpret_cast<const LayerRecord*>(table.data());
     const auto* methods = reinterpret_cast<const Method*>(table.data() + methods_at);
@@ -62,22 +74,27 @@ class Kernel {
 
   Index layer_workspace(Index layer) const { return build->layer_workspace(problem, layer); }
   Index workspace(int threads) const { return build->workspace(problem, threads); }
+  Index sign_bytes() const { return build->sign_bytes(problem); }
 
   void run(const std::vector<std::uintptr_t>& weights, const std::array<std::uintptr_t, 5>& buffers,
-           double strength, std::uintptr_t memory, int threads) const {
+           double strength, std::uintptr_t memory, int threads, std::uintptr_t signs) const {
     if (weights.size() != order.size()) throw py::value_error("expected one weight per layer");
-    const py::gil_scoped_release unlocked;
-    prefer_huge_pages(buffers[3], gradient_bytes);
-    prefer_huge_pages(memory, workspace(threads));
-    build->run(problem, {weights.data(), buffers.data(), strength, reinterpret_cast<char*>(memory),
-                         threads});
+    {
+      const py::gil_scoped_release unlocked;
+      prefer_huge_pages(buffers[3], gradient_bytes);
+      prefer_huge_pages(memory, workspace(threads));
+      build->run(problem,
+                 {weights.data(), buffers.data(), strength, reinterpret_cast<char*>(memory),
+                  threads, reinterpret_cast<char*>(signs), interrupted});
+    }
+    if (PyErr_Occurred()) throw py::error_already_set();
   }
 
  private:
   std::vector<Index> table, order;
   Index gradient_bytes;
   Problem problem;
-  const Build* build = nullptr;
+  const Build* build;
 };
 
 }  // namespace
@@ -92,10 +109,14 @@ PYBIND11_MODULE(_cpu, module) {
     for (const auto& build : builds()) names.push_back(build.first);
     return names;
   });
+  module.def("multiplies_pairs", [](const std::string& instruction_set) {
+    return build_named(instruction_set).multiplies_pairs();
+  });
   py::class_<Kernel>(module, "Kernel", py::module_local())
       .def(
           py::init<const std::string&, Index, Index, Index, Index, bool, int, const std::string&>())
       .def("layer_workspace", &Kernel::layer_workspace)
       .def("workspace", &Kernel::workspace)
+      .def("sign_bytes", &Kernel::sign_bytes)
       .def("run", &Kernel::run);
 }

@@ -7,6 +7,10 @@
 #include <type_traits>
 #include <utility>
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include "../plan.h"
 
 namespace fk::cpu {
@@ -63,6 +67,31 @@ FK_INLINE Vector<Real> magnitude(Vector<Real> vector) {
   return Vector<Real>(Bits(vector) & (~Bits{} >> 1));
 }
 
+// Each lane of a and b holds two 16-bit integers: adds the two products to that of `sums`.
+template <class Ints>
+FK_INLINE Ints add_pair_products(Ints sums, Ints a, Ints b) {
+#if defined(__AVX512VNNI__)
+  return Ints(_mm512_dpwssd_epi32(__m512i(sums), __m512i(a), __m512i(b)));
+#elif defined(__AVX512F__) || !defined(__x86_64__)
+  __builtin_trap();  // see multiplies_pairs
+#elif defined(__AVX2__)
+  return sums + Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#else
+  return sums + Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#endif
+}
+
+// Nothing else in the AVX-512 build sums products of short integers, so the rest runs without VNNI.
+inline bool multiplies_pairs() {
+#if defined(__AVX512VNNI__)
+  return __builtin_cpu_supports("avx512vnni");
+#elif defined(__AVX512F__) || !defined(__x86_64__)
+  return false;
+#else
+  return true;
+#endif
+}
+
 // The lanes of the lower (HALF = 0) or upper halves of a and b, alternating.
 template <class Real, int HALF, int... LANE>
 FK_INLINE Vector<Real> zip(Vector<Real> a, Vector<Real> b, std::integer_sequence<int, LANE...>) {
@@ -76,13 +105,15 @@ FK_INLINE Vector<Real> zip(Vector<Real> a, Vector<Real> b, std::integer_sequence
 }
 
 // Transposes a square of LANES by LANES. Without ADD, moves bits without interpreting them.
+// Only the first `reads` rows are read, and only the first `writes` written.
 template <class Real, bool ADD = false>
-FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to_stride) {
+FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to_stride,
+                         Index reads = LANES<Real>, Index writes = LANES<Real>) {
   constexpr int N = LANES<Real>;
   constexpr auto lanes = std::make_integer_sequence<int, N>();
   Vector<Real> rows[N], zipped[N];
 #pragma GCC unroll 16
-  for (int i = 0; i < N; ++i) rows[i] = load(from + i * from_stride);
+  for (int i = 0; i < N; ++i) rows[i] = i < reads ? load(from + i * from_stride) : Vector<Real>{};
 #pragma GCC unroll 4
   for (int round = 0; round < __builtin_ctz(N); ++round) {
 #pragma GCC unroll 8
@@ -95,7 +126,8 @@ FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to
   }
 #pragma GCC unroll 16
   for (int i = 0; i < N; ++i)
-    store(to + i * to_stride, ADD ? load<Real>(to + i * to_stride) + rows[i] : rows[i]);
+    if (i < writes)
+      store(to + i * to_stride, ADD ? load<Real>(to + i * to_stride) + rows[i] : rows[i]);
 }
 
 }  // namespace

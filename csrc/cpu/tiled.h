@@ -1,43 +1,52 @@
 // The tiled method: the bank is evaluated at a few points (backends/transforms.py), so that the
 // Gram and its gradient are plain matrix products, one per point. A tile of the Gram is
 // interpolated, summed and reduced to two-bit signs while it is in cache.
-// Vector lanes always run over the rows of the bank, in blocks of up to BLOCK.
+// Vector lanes always run over the rows of the bank, a block at a time.
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 
-#include "context.h"
-#include "multiply.h"
+#include "separable.h"
+#include "values.h"
 
 namespace fk::cpu {
 namespace {
 
 template <class Real>
-class Tiled {
+class Tiled : Blocks<Real> {
+  using Blocks<Real>::rows, Blocks<Real>::columns, Blocks<Real>::points, Blocks<Real>::block;
+  using Blocks<Real>::blocks, Blocks<Real>::padded, Blocks<Real>::pieces, Blocks<Real>::N;
+  using Blocks<Real>::height, Blocks<Real>::width, Blocks<Real>::STAGGER, Blocks<Real>::LARGEST;
+
  public:
-  static Index units(const LayerRecord& layer) { return layer.groups; }
+  Index units() const { return layer.groups; }
+  Index sign_bytes() const { return tiles * block * words * block * sizeof(Real); }
 
   Tiled(const Context<Real>& context, Arena& shared, Arena& own)
-      : context(context),
+      : Blocks<Real>{context.layer.rows, context.layer.columns, context.method.points},
+        context(context),
         layer(context.layer),
-        rows(layer.rows),
-        columns(layer.columns),
         taps(layer.tap_count()),
         lags(layer.lags()),
-        points(context.method.points[0] * context.method.points[1] * context.method.points[2]),
         words(context.squares() ? lags : ceil_div(lags, SIGNS_PER_WORD)),
-        block(min(BLOCK, round_up(rows, N))),
-        blocks(ceil_div(rows, block)),
-        padded(blocks * block),
-        strip(max(N, BLOCK / taps / N * N)),
+        tiles(blocks * (blocks + 1) / 2),
+        strip(max(N, LARGEST / taps / N * N)),
         partner(context.problem.table + context.method.partner_at),
-        values_plane(blocks * columns * block + STAGGER),
         factors_plane(min(rows, FACTOR_ROWS) * block + STAGGER),
-        gradient_plane(min(columns, GRADIENT_COLUMNS) * block + STAGGER) {
-    values = shared.take<Real>(points * values_plane);
-    signs = shared.take<Real>(blocks * padded * words * block);
-    diagonals = shared.take<Real>(ceil_div(columns, PACK_COLUMNS) * padded);
-    coarse = shared.take<Real>(ceil_div(columns, PACK_COLUMNS) * padded);
+        gradient_plane(min(columns, GRADIENT_COLUMNS) * block + STAGGER),
+        evaluate(context.problem.table, context.method.evaluate_at),
+        interpolate(context.problem.table, context.method.interpolate_at),
+        spread(context.problem.table, context.method.spread_at),
+        collect(context.problem.table, context.method.collect_at) {
+    Arena same = shared;  // a unit uses one kind of values or the other
+    floats.emplace(shape(), shared);
+    if constexpr (CAN_ROUND)
+      if (context.method.rounds) integers.emplace(shape(), same, own);
+    shared.used = max(shared.used, same.used);
+    signs = shared.take<Real>(sign_bytes() / sizeof(Real));
+    diagonals = shared.take<Real>(pieces * padded);
+    coarse = shared.take<Real>(pieces * padded);
     radii = shared.take<Real>(blocks * padded);
     norms = shared.take<Real>(padded);
     owns = shared.take<Real>(padded);
@@ -46,38 +55,36 @@ class Tiled {
     factors = own.take<Real>(points * factors_plane);
     entries = own.take<Real>(max(strip * taps, lags) * block);
     pairs = own.take<Real>(2 * block * block);
+    mirrored_signs = own.take<Real>(N * words * block);
     offsets = own.take<Index>(strip * taps);
-    for (Real*& half : spare) half = own.take<Real>(points * block);
-    for (int i = 0; i < 3; ++i) {
-      const Index count = context.method.points[i], size = layer.taps[i];
-      evaluate.axes[i] = {matrix(context.method.evaluate_at[i]), count, size, size, 1};
-      interpolate.axes[i] = {matrix(context.method.interpolate_at[i]), 2 * size - 1, count, count,
-                             1};
-    }
+    for (Real*& part : spare) part = own.take<Real>(points * block);
   }
 
   void run(Index unit, const Team& team) {
-    group = unit;
-    const Index packs = ceil_div(columns, PACK_COLUMNS);
-    team.each(blocks * packs, [&](Index task) { pack(task % blocks, task / blocks); });
-    team.each(blocks, [&](Index b) { sum_diagonal(b, packs); });
-    team.each(blocks * (blocks + 1) / 2, [&](Index task) {
-      Index upper = 0;
-      while (task >= blocks - upper) task -= blocks - upper++;
-      gram(upper, upper + task);
-    });
-    team.each(blocks, [&](Index b) { store_rows(b); });
+    group = unit, rounds = integers.has_value();
+    if (context.rests(group, 1)) return;
+    if (context.signs) signs = reinterpret_cast<Real*>(context.signs + unit * sign_bytes());
+    pack_all(team);
+    if (rounds && has_exact_zeros()) rounds = false, team.wait(), pack_all(team);
+    if (!context.has_signs()) {
+      team.each(tiles, [&](Index task) {
+        Index upper = 0;
+        while (task >= blocks - upper) task -= blocks - upper++;
+        gram(upper, upper + task);
+      });
+      team.each(blocks, [&](Index b) { store_rows(b); });
+    }
     if (!context.wants_gradient()) return;
     team.each(1, [&](Index) { weigh_rows(); });
-    // Each piece of a block rebuilds that block's factors, so split only to fill the team evenly.
-    Index pieces = ceil_div(columns, GRADIENT_COLUMNS);
-    while (blocks * pieces < 4 * team.size && blocks * pieces % team.size &&
-           columns > pieces * BLOCK)
-      ++pieces;
-    const Index piece = round_up(ceil_div(columns, pieces), N);
-    team.each(blocks * ceil_div(columns, piece), [&](Index task) {
-      const Index column = task / blocks * piece;
-      differentiate(task % blocks, column, min(piece, columns - column));
+    // Each part of a block rebuilds that block's factors, so split only to fill the team evenly.
+    Index parts = ceil_div(columns, GRADIENT_COLUMNS);
+    while (blocks * parts < 4 * team.size && blocks * parts % team.size &&
+           columns > parts * LARGEST)
+      ++parts;
+    const Index part = round_up(ceil_div(columns, parts), N);
+    team.each(blocks * ceil_div(columns, part), [&](Index task) {
+      const Index column = task / blocks * part;
+      differentiate(task % blocks, column, min(part, columns - column));
     });
   }
 
@@ -85,22 +92,27 @@ class Tiled {
   using V = Vector<Real>;
   using Ints = typename Simd<Real>::Ints;
   using Bits = typename Simd<Real>::Bits;
-  static constexpr Index N = LANES<Real>;
-  static constexpr Index BLOCK = 256 / sizeof(Real);
-  static constexpr Index DEPTH = 128;  // of one product, so that its right side stays in L1
-  static constexpr Index PACK_COLUMNS = 256, GRADIENT_COLUMNS = 512, FACTOR_ROWS = 512;
+  static constexpr bool CAN_ROUND = sizeof(Real) == 4;
+  static constexpr Index GRADIENT_COLUMNS = 512, FACTOR_ROWS = 512;
   static constexpr Index SIGNS_PER_WORD = 4 * sizeof(Real);
-  static constexpr Index STAGGER = 5 * CACHE_LINE / sizeof(Real);  // planes in different cache sets
 
-  const Real* matrix(Index at) const {
-    return reinterpret_cast<const Real*>(context.problem.table + at);
+  // Marks padding until a row's own zeros are counted: the signs of the zeros that padding makes in
+  // the Gram reach only the gradient of padding. As a weight, its square would underflow.
+  static constexpr auto GAP = std::make_unsigned_t<typename Simd<Real>::Int>(0x0101010101010101);
+
+  const Blocks<Real>& shape() const { return *this; }
+
+  template <class Body>
+  void with_values(Body body) const {
+    if constexpr (CAN_ROUND)
+      if (rounds) return body(*integers);
+    body(*floats);
   }
-  Index height(Index b) const { return min(block, rows - b * block); }
-  Index width(Index b) const { return round_up(height(b), N); }
-  Real* values_at(Index point, Index b, Index column) const {
-    return values + point * values_plane + (b * columns + column) * block;
+
+  // Of a row in block b or an earlier one.
+  Real* signs_at(Index b, Index row) const {
+    return signs + (b * (b + 1) / 2 * block + row) * words * block;
   }
-  Real* signs_at(Index b, Index row) const { return signs + (b * padded + row) * words * block; }
 
   // Moves some columns of block b between a tensor and tile[column][tap][lane].
   template <bool ADD = false, class Element>
@@ -115,7 +127,22 @@ class Tiled {
     }
   }
 
+  void pack_all(const Team& team) {
+    team.each(blocks * pieces, [&](Index task) { pack(task % blocks, task / blocks); });
+    team.each(blocks, [&](Index b) { sum_diagonal(b); });
+  }
+
+  // Whether more than a stray row can make entries of the Gram that are exactly zero, and that the
+  // integers' interpolation would turn into signs. A dead zone that wide would cost true ones.
+  bool has_exact_zeros() const {
+    Index count = 0;
+    for (Index row = 0; row < rows; ++row) count += coarse[row] > 0;
+    return taps > 1 && !context.squares() && count > 1 + rows / 32;
+  }
+
   void pack(Index b, Index piece) {
+    Real* const values = rounds ? products : floats->at(0, b, piece * PACK_COLUMNS);
+    const Index plane = rounds ? gradient_plane : floats->plane;
     const Index end = min(columns, (piece + 1) * PACK_COLUMNS), lanes = width(b);
     const bool gaps = height(b) < lanes || layer.row_phases * layer.column_phases > 1;
     Real* diagonal = diagonals + piece * padded + b * block;
@@ -124,25 +151,29 @@ class Tiled {
     std::memset(flags, 0, block * sizeof(Real));
     for (Index column = piece * PACK_COLUMNS; column < end; column += strip) {
       const Index count = min(strip, end - column);
-      Real* tile = taps == 1 ? values_at(0, b, column) : entries;
-      if (gaps) std::memset(tile, 0, count * taps * block * sizeof(Real));
+      Real* out = values + column % PACK_COLUMNS * block;
+      Real* tile = taps == 1 ? out : entries;
+      if (gaps) std::memset(tile, GAP & 0xff, count * taps * block * sizeof(Real));
       move_strip(tile, b, column, count, context.weight, layer.weight);
       for (Index lane = 0; lane < lanes; lane += N) {
         V sum = {}, flag = load(flags + lane);
         Bits bits = {};
         for (Index line = 0; line < count * taps; ++line) {
-          const V entry = load(tile + line * block + lane);
-          sum += entry * entry;
+          V entry = load(tile + line * block + lane);
           flag = entry == 0 ? V{} + 1 : flag;
+          if (gaps) store(tile + line * block + lane, entry = Bits(entry) == GAP ? V{} : entry);
+          sum += entry * entry;
           bits |= Bits(entry);
         }
         store(flags + lane, (bits & 0xfff) == 0 ? V{} + 1 : flag);
         store(diagonal + lane, load(diagonal + lane) + sum);
       }
       for (Index c = 0; taps > 1 && c < count; ++c)
-        evaluate.apply(tile + c * taps * block, block, values_at(0, b, column + c), values_plane,
-                       lanes, spare);
+        evaluate.apply(tile + c * taps * block, block, out + c * block, plane, lanes, spare);
     }
+    if constexpr (CAN_ROUND)
+      for (Index point = 0; rounds && point < points; ++point)
+        integers->keep(values + point * plane, point, b, piece, context.wants_gradient());
   }
 
   // Adds up the partial sums of one row, in a fixed order.
@@ -152,10 +183,10 @@ class Tiled {
     return Real(sum);
   }
 
-  void sum_diagonal(Index b, Index packs) {
+  void sum_diagonal(Index b) {
     for (Index row = b * block; row < (b + 1) * block; ++row) {
-      diagonals[row] = total(diagonals, packs, row);
-      coarse[row] = total(coarse, packs, row);
+      diagonals[row] = total(diagonals, pieces, row);
+      coarse[row] = total(coarse, pieces, row);
       norms[row] = Real(__builtin_sqrt(diagonals[row]));
     }
   }
@@ -172,22 +203,11 @@ class Tiled {
     };
     for (Index point = 0; point < points; point = after(point)) {
       Real* tile = products + point * block;
-      for (Index column = 0; column < columns; column += DEPTH) {
-        const bool last = column + DEPTH >= columns;
-        const Index next = last ? after(point) % points : point, start = last ? 0 : column + DEPTH;
-        multiply<true>(
-            Product<Real>{height(upper),
-                          min(DEPTH, columns - column),
-                          lanes,
-                          1,
-                          block,
-                          block,
-                          points * block,
-                          column > 0,
-                          {values_at(next, upper, start), values_at(partner[next], lower, start)},
-                          min(DEPTH, columns - start) * block},
-            values_at(point, upper, column), values_at(partner[point], lower, column), tile);
-      }
+      const Index next = after(point) % points;
+      with_values([&](const auto& values) {
+        values.gram({upper, point, lower, partner[point]}, {upper, next, lower, partner[next]},
+                    tile);
+      });
       if (symmetric && partner[point] != point)
         mirror(tile, points * block, products + partner[point] * block, points * block, lanes);
     }
@@ -201,9 +221,6 @@ class Tiled {
     Real* mirrored = pairs + block * block;
     mirror(pairs, block, mirrored, block, lanes);
     sum_down(mirrored, height(lower), block, radii + lower * padded + upper * block);
-    for (Index word = 0; context.wants_gradient() && word < words; ++word)
-      mirror(signs_at(lower, upper * block) + word * block, words * block,
-             signs_at(upper, lower * block) + word * block, words * block, lanes);
   }
 
   // From z[lag][lane] of one row: the sums over the lags, and the signs.
@@ -226,7 +243,7 @@ class Tiled {
       }
       for (Index lag = 0; lag < lags; ++lag) sum += magnitude<Real>(load(z + lag * block + lane));
       store(sums + lane, sum);
-      if (!context.wants_gradient()) continue;
+      if (!context.wants_signs()) continue;
       V dead = {};
       if (taps > 1) {
         if (own >= lane && own < lane + N) sum[own - lane] += diagonals[row];
@@ -273,10 +290,20 @@ class Tiled {
     });
   }
 
+  // The signs of a row that lies after block b. Rows come in order, and N are transposed at once.
+  const Real* mirrored(Index row, Index b) const {
+    const Index stride = words * block;
+    const Real* from = signs_at(row / block, b * block) + row % block;
+    for (Index lane = 0; row % N == 0 && lane < block; lane += N)
+      for (Index at = 0; at < stride; at += block)
+        transpose(from + lane * stride + at, stride, mirrored_signs + at + lane, stride);
+    return mirrored_signs + row % N * stride;
+  }
+
   // (slope of row + slope of lane) * sign, as z[lag][lane].
   void weigh(Real* z, Index row, Index b) const {
-    const Real* in = signs_at(b, row);
     const Index own = row - b * block, lanes = width(b);
+    const Real* in = own < block ? signs_at(b, row) : mirrored(row, b);
     const Index step = own >= block ? -block : block;  // a mirrored tile has its lags reversed
     for (Index lane = 0; lane < lanes; lane += N) {
       const V slope = slopes[row] + load(slopes + b * block + lane);
@@ -300,7 +327,6 @@ class Tiled {
   // The gradient of block b in some columns: the whole algorithm, transposed.
   void differentiate(Index b, Index first, Index count) {
     const Index lanes = width(b);
-    const Separable<Real> spread = interpolate.transposed(), collect = evaluate.transposed();
     for (Index start = 0; start < rows; start += FACTOR_ROWS) {
       const Index end = min(rows, start + FACTOR_ROWS);
       for (Index row = start; row < end; ++row) {
@@ -309,25 +335,10 @@ class Tiled {
         if (taps > 1) spread.apply(entries, block, out, factors_plane, lanes, spare);
       }
       for (Index point = 0; point < points; ++point)
-        for (Index row = start; row < end; row += block) {
-          const bool last = row + block >= end;
-          const Index next = last ? (point + 1) % points : point;
-          const Index next_row = !last ? row + block : next || end == rows ? start : end;
-          const Real* ahead = values_at(next, next_row / block, first);
-          multiply<true>(Product<Real>{count,
-                                       height(row / block),
-                                       lanes,
-                                       block,
-                                       1,
-                                       block,
-                                       block,
-                                       row > 0,
-                                       {ahead, ahead},
-                                       count * block},
-                         values_at(point, row / block, first),
-                         factors + point * factors_plane + (row - start) * block,
-                         products + partner[point] * gradient_plane);
-        }
+        with_values([&](const auto& values) {
+          values.gradient({point, start, end, first, count, lanes}, factors + point * factors_plane,
+                          products + partner[point] * gradient_plane);
+        });
     }
     for (Index column = 0; column < count; column += strip) {
       const Index size = min(strip, count - column);
@@ -344,18 +355,20 @@ class Tiled {
 
   const Context<Real>& context;
   const LayerRecord& layer;
-  const Index rows, columns, taps, lags, points;
+  const Index taps, lags;
   const Index words;  // that hold the signs of one pair of rows; in the forms that square, z itself
-  const Index block, blocks, padded;
+  const Index tiles;  // of the Gram, on and above its diagonal
   const Index strip;  // columns moved at a time
   const Index* const partner;
-  const Index values_plane, factors_plane, gradient_plane;
-  Separable<Real> evaluate, interpolate;
+  const Index factors_plane, gradient_plane;
+  const Separable<Real> evaluate, interpolate, spread, collect;
+  std::optional<Floats<Real>> floats;
+  std::optional<Integers<Real>> integers;
   Index group = 0;
+  bool rounds = false;
 
   // Shared by the team.
-  Real* values;     // [point][block][column][lane]
-  Real* signs;      // [block][row][word][lane]
+  Real* signs;      // [tile][row][word][lane]
   Real* diagonals;  // [piece][row]; the first piece then takes the total
   // Likewise; above 0 for a row with zeros or short mantissas. Only such a row can make an entry
   // of the Gram exactly zero, so the others go without a dead zone and keep all their signs.
@@ -364,11 +377,13 @@ class Tiled {
   Real *norms, *owns, *slopes;
 
   // This thread's own.
-  Real* products;  // a Gram tile as [row][point][lane], or a gradient as [point][column][lane]
-  Real* factors;   // [point][row][lane]
-  Real* entries;   // [column][tap][lane], or [lag][lane]
-  Real* pairs;     // [row][lane], twice
-  Real* spare[2];
+  Real* products;        // a Gram tile as [row][point][lane], or values or a gradient as
+                         // [point][column][lane]
+  Real* factors;         // [point][row][lane]
+  Real* entries;         // [column][tap][lane], or [lag][lane]
+  Real* pairs;           // [row][lane], twice
+  Real* mirrored_signs;  // [row][word][lane]
+  Real* spare[Separable<Real>::SPARES];
   Index* offsets;
 };
 

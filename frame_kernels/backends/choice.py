@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from frame_kernels.backends import long_kernels
 from frame_kernels.backends.gpu import tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.launch import precision
@@ -24,6 +25,7 @@ from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Launch, Plan
+from frame_kernels.core.precision import cpu_may_round
 
 
 class Backend(NamedTuple):
@@ -81,16 +83,23 @@ def resolve(name: str, device: torch.device, dtype: torch.dtype, form: Form = "h
     return name
 
 
-def prepare(name: str, plan: Plan) -> tuple[str, Launch]:
-    name = resolve(name, plan.device, plan.dtype, plan.form)
-    return name, _module(name).prepare(plan)
-
-
 def prepare_for(
     name: str, plan: Plan, weights: Sequence[Tensor], gradient: bool
 ) -> tuple[Choice, Launch]:
-    """As `prepare`, or, where tuning applies, whatever is fastest on `weights`."""
-    usual, launch = prepare(name, plan)
+    """Where tuning applies, it takes whatever is fastest on `weights`."""
+    usual = resolve(name, plan.device, plan.dtype, plan.form)
+    short = [] if usual == "torch" else long_kernels.short_layers(plan, usual != "cpu")
+    if not short:
+        return Choice(usual), _module("torch").prepare(plan)
+    own = [weights[index] for index in short]
+    choice, kernel = _kernel_for(name, usual, long_kernels.only(plan, short), own, gradient)
+    return choice, long_kernels.joined(plan, short, kernel)
+
+
+def _kernel_for(
+    name: str, usual: str, plan: Plan, weights: Sequence[Tensor], gradient: bool
+) -> tuple[Choice, Launch]:
+    launch = _module(usual).prepare(plan)
     if not (BACKENDS[usual].is_gpu_kernel and tuning.applies_to(plan)):
         return Choice(usual), launch
     # Bounds and labels make a new plan, and no difference to its time.
@@ -116,9 +125,9 @@ def _contenders(name: str, plan: Plan) -> list[tuple[str, tuning.Candidate]]:
     return found
 
 
-def settings() -> tuple[str, bool]:
+def settings() -> tuple[str, bool, bool]:
     """PyTorch's switches on which a choice depends."""
-    return precision(), tuning.is_on()
+    return precision(), tuning.is_on(), cpu_may_round()
 
 
 def scaler(name: str) -> Callable[[Tensor, Tensor], object]:

@@ -113,7 +113,7 @@ class Addresses:
 
 def buffer_addresses(buffers: Buffers) -> list[int]:
     """``struct Buffers``."""
-    return [0 if buffer is None else buffer.data_ptr() for buffer in buffers]
+    return [0 if buffer is None else buffer.data_ptr() for buffer in buffers[:5]]
 
 
 def _check_storage(layer: LayerPlan, weight: Tensor) -> None:

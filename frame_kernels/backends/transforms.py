@@ -6,6 +6,8 @@ products of (b, a) are those of (a, b) in another order, and half of a Gram matr
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -23,9 +25,34 @@ _TOOM_COOK: dict[int, list[list[float]]] = {
 }
 
 
+_EVEN_TAPS = 12  # from here, halving the transform's work again is worth one more point
+
+Matrix = NDArray[np.float64]
+
+
+class Stages(NamedTuple):
+    """A matrix as ``after @ block_diag(*blocks) @ before``, of which the outer two are sparse."""
+
+    before: Matrix
+    blocks: list[Matrix]
+    after: Matrix
+
+    @classmethod
+    def of(cls, matrix: Matrix) -> "Stages":
+        return cls(np.eye(matrix.shape[1]), [matrix], np.eye(len(matrix)))
+
+    def product(self) -> Matrix:
+        parts = np.split(self.before, np.cumsum([block.shape[1] for block in self.blocks])[:-1])
+        matrix: Matrix = self.after @ np.concatenate(list(map(np.matmul, self.blocks, parts)))
+        return matrix
+
+    def transposed(self) -> "Stages":
+        return Stages(self.after.T, [block.T for block in self.blocks], self.before.T)
+
+
 class Transform(NamedTuple):
-    evaluate: NDArray[np.float64]  # [points, taps]
-    interpolate: NDArray[np.float64]  # [lags, points]
+    evaluate: Stages  # [points, taps]
+    interpolate: Stages  # [lags, points]
     partner: NDArray[np.int64]  # [points]
 
 
@@ -41,11 +68,20 @@ class DeadZone(NamedTuple):
     sums: float
 
 
-def point_count(taps: int) -> int:
-    return 2 * taps - 1 if taps <= TOOM_COOK_TAPS else 3 * taps - 2
+def point_count(*taps: int) -> int:
+    """For these axes together."""
+    return math.prod(
+        2 * n - 1 if n <= TOOM_COOK_TAPS else 3 * n - 2 + (n >= _EVEN_TAPS) for n in taps
+    )
 
 
-@functools.lru_cache(maxsize=32)
+def partners(taps: Sequence[int]) -> NDArray[np.int64]:
+    """Of the points of several axes, in row-major order."""
+    axes = [transform(count).partner for count in (1, *taps)]
+    return np.ravel(np.ravel_multi_index(np.ix_(*axes), [len(axis) for axis in axes]))
+
+
+@functools.lru_cache(maxsize=16)
 def transform(taps: int) -> Transform:
     return _toom_cook(taps) if taps <= TOOM_COOK_TAPS else _fourier(taps)
 
@@ -63,17 +99,44 @@ def _toom_cook(taps: int) -> Transform:
         axis=1,
     )
     interpolate = np.linalg.inv(products).astype(np.float64)
-    return Transform(evaluate, interpolate, np.arange(len(evaluate))[::-1])
+    return Transform(Stages.of(evaluate), Stages.of(interpolate), np.arange(len(evaluate))[::-1])
 
 
 def _fourier(taps: int) -> Transform:
     """Three real products per frequency: with parts c and s, cc', (c+s)(c'-s') and (c-s)(c'+s')."""
-    length = 2 * taps - 1
-    frequencies = 2 * np.pi * np.arange(1, taps)[:, None] / length
-    cos, sin = np.cos(frequencies * np.arange(taps)), np.sin(frequencies * np.arange(taps))
-    evaluate = np.concatenate([np.ones((1, taps)), cos, cos + sin, cos - sin])
-    angles = frequencies * np.arange(1 - taps, taps)
-    cos, sin = np.cos(angles), np.sin(angles)
-    interpolate = np.concatenate([np.ones((1, length)), 4 * cos, -cos - sin, sin - cos]).T / length
-    own, plus, minus = np.split(np.arange(len(evaluate)), [taps, length])
-    return Transform(evaluate, interpolate, np.concatenate([own, minus, plus]))
+    length = 2 * taps - 1 + (taps >= _EVEN_TAPS)
+    cos, sin = np.split(np.eye(2 * (length // 2 + 1)), 2)  # each picks its parts
+    real, inner = np.delete(cos, slice(1, taps), 0), slice(1, taps)
+    cos, sin = cos[inner], sin[inner]
+    combine = np.concatenate([real, cos, cos + sin, cos - sin])
+    separate = np.concatenate([real, 4 * cos, -cos - sin, sin - cos]) / length
+    evaluate = _cosines_and_sines(np.arange(taps) - taps // 2, length)  # a shift changes no product
+    spread = _cosines_and_sines(np.arange(1 - taps, taps), length)
+    own, plus, minus = np.split(np.arange(len(combine)), [length - len(cos), length])
+    return Transform(
+        evaluate._replace(after=combine @ evaluate.after),
+        spread._replace(after=separate @ spread.after).transposed(),
+        np.concatenate([own, minus, plus]),
+    )
+
+
+def _cosines_and_sines(places: NDArray[np.int64], length: int) -> Stages:
+    """Of each place at the frequencies up to half of `length`: all cosines, then all sines.
+
+    Places p and -p share their entries, and for an even length so do frequencies f and
+    length / 2 - f, up to signs. So the blocks have a half or a quarter of them.
+    """
+    count, parities = length // 2 + 1, 2 - length % 2
+    frequencies = np.arange(count)
+    taken = np.minimum(frequencies, frequencies[::-1]) if parities == 2 else frequencies
+    before, blocks, after = [], [], []
+    for odd, wave in enumerate((np.cos, np.sin)):
+        for parity in range(parities):
+            sizes = np.unique(abs(places[(places % parities == parity) & (abs(places) >= odd)]))
+            before.append((abs(places) == sizes[:, None]) * np.sign(places) ** odd)
+            blocks.append(wave(2 * np.pi / length * np.outer(np.unique(taken), sizes)))
+            picks = np.zeros((2 * count, len(blocks[-1])))
+            signs = np.where(taken == frequencies, 1, (-1) ** (odd + parity))
+            picks[odd * count + frequencies, taken] = signs
+            after.append(picks)
+    return Stages(np.concatenate(before).astype(np.float64), blocks, np.concatenate(after, 1))

@@ -41,18 +41,26 @@ class LayerPlan(NamedTuple):
         """Of the weight's last entry from its first."""
         return sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
 
+    @property
+    def rows(self) -> slice:
+        """Its part of the row sums."""
+        return slice(self.row_start, self.row_start + self.bank.groups * self.bank.rows)
+
     def gradient_in(self, flat: Tensor) -> Tensor:
         return flat.as_strided(self.shape, self.gradient_strides, self.gradient_start)
 
 
 class Buffers(NamedTuple):
-    """What one launch writes, and the coefficients that it may read. All have `Plan.real`."""
+    """What one launch writes, and the coefficients that it may read. Those have `Plan.real`."""
 
     total: Tensor  # []: strength * sum of the weighted R
     penalties: Tensor  # [layers]: R
     sums: Tensor  # [2, rows]: diagonal, radius
     gradient: Tensor | None  # flat: of the total, or of sum(coefficients * sums)
     coefficients: Tensor | None  # [2, rows]; in the form "step", each row's group's a and b
+    # A back end may leave a single layer's signs here in a launch with no gradient, and then finds
+    # them in one with a gradient, on the same weights.
+    signs: list[Tensor] | None = None
 
 
 Launch = Callable[[Sequence[Tensor], Buffers, float], None]
@@ -85,13 +93,15 @@ class Plan:
         ]
         return replace(self, layers=tuple(layers))
 
-    def buffers(self, gradient: bool, coefficients: Tensor | None = None) -> Buffers:
+    def buffers(
+        self, gradient: bool, coefficients: Tensor | None = None, signs: list[Tensor] | None = None
+    ) -> Buffers:
         def empty(*shape: int) -> Tensor:
             return torch.empty(shape, dtype=self.real, device=self.device)
 
         flat = gradient_pool.empty(self.gradient_size, self.real, self.device) if gradient else None
         return Buffers(
-            empty(), empty(len(self.layers)), empty(2, self.row_count), flat, coefficients
+            empty(), empty(len(self.layers)), empty(2, self.row_count), flat, coefficients, signs
         )
 
 

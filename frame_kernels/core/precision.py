@@ -14,6 +14,12 @@ def predates_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
+def cpu_may_round() -> bool:
+    """What ``torch.set_float32_matmul_precision`` allows at "high" and at "medium"."""
+    backends: Any = torch.backends
+    return backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+
+
 def products_are_rounded(device: torch.device, convolutions: bool = True) -> bool:
     """Whether PyTorch may multiply float32 matrices, or convolve them, in TF32 or bfloat16."""
     backends: Any = torch.backends

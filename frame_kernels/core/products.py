@@ -4,13 +4,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_LARGE_PRODUCT = 1 << 23  # multiplications
+_LARGE_PRODUCT = 1 << 22  # multiplications
+_HALVED_ROWS = 512
+_LONG_PRODUCT = 1 << 34  # past this, an interrupt would have to wait
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for equal batch shapes, by the fastest operation for these sizes."""
     *batch, rows, depth = left.shape
     columns = right.shape[-1]
+    if left.is_cpu and rows > 1 and left.numel() * columns > _LONG_PRODUCT:
+        if rows < columns:
+            return torch.cat([product(left, half) for half in right.chunk(2, -1)], -1)
+        return torch.cat([product(half, right) for half in left.chunk(2, -2)], -2)
     if depth == 1:
         return left * right
     if rows == 1 and columns * depth <= 64:
@@ -24,9 +30,23 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return stacked.view(*batch, rows, columns)
 
 
+def gram(matrix: Tensor) -> Tensor:
+    """``matrix @ matrix.mT``. Of a large one on the CPU, a quarter is mirrored."""
+    *batch, rows, _ = matrix.shape
+    if not matrix.is_cpu or rows < _HALVED_ROWS:
+        return product(matrix, matrix.mT)
+    matrix, half = matrix.contiguous(), rows // 32 * 16
+    result = matrix.new_empty(*batch, rows, rows)
+    result[..., :half] = left = product(matrix, matrix[..., :half, :].mT)
+    result[..., :half, half:] = left[..., half:, :].mT
+    result[..., half:, half:] = gram(matrix[..., half:, :])
+    return result
+
+
 def _convolve(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` as a 1x1 convolution: on AMD processors, oneDNN is twice as fast as MKL."""
-    if right.is_contiguous():
-        return F.conv2d(right[None, ..., None], left.contiguous()[..., None, None])[0, ..., 0]
     pixels = left.contiguous()[None, :, None].permute(0, 3, 1, 2)  # channels last
-    return F.conv2d(pixels, right.T.contiguous()[..., None, None])[0, ..., 0].T
+    # The dilation changes no value. Without it, a single thread is not given oneDNN.
+    if right.is_contiguous():
+        return F.conv_transpose2d(pixels, right[..., None, None], dilation=2)[0, ..., 0].T
+    return F.conv2d(pixels, right.T.contiguous()[..., None, None], dilation=2)[0, ..., 0].T

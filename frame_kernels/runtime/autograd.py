@@ -15,9 +15,10 @@ class FramePenalty(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, program: Program, strength: float, *weights: Tensor) -> Tensor:
-        result, flat = program.forward(weights, strength)
+        signs: list[Tensor] | None = [] if program.saves_signs else None
+        result, flat = program.forward(weights, strength, signs)
         ctx.program, ctx.strength = program, strength
-        ctx.unclaimed = {"gradient": flat}
+        ctx.unclaimed = {"gradient": flat, "signs": signs}
         ctx.save_for_backward(*weights)
         return result
 
@@ -31,7 +32,8 @@ class FramePenalty(torch.autograd.Function):
         # is allocated. A later one, after retain_graph, finds none and computes its own.
         flat = ctx.unclaimed.pop("gradient", None)
         if flat is None:
-            flat = program.gradient(ctx.saved_tensors, ctx.strength, upstream)
+            signs = ctx.unclaimed.pop("signs", None)
+            flat = program.gradient(ctx.saved_tensors, ctx.strength, upstream, signs)
         flat = program.scaled(flat, upstream, consume=True)
         return None, None, *program.gradients_in(flat)
 

@@ -33,23 +33,32 @@ class Program:
         self.job = job
         self.plan = make_plan(job, weights, wanted)
         self.saves_gradient = saves_gradient(job, self.plan)
+        self.saves_signs = job.output == "rows" and job.form == "hinge" and [*wanted] == [True]
         self.backend, self.launch = choice.prepare_for(
             job.backend, self.plan, weights, self.saves_gradient
         )
         self._scale = choice.scaler(self.backend)
 
-    def forward(self, weights: Sequence[Tensor], strength: float) -> tuple[Tensor, Tensor | None]:
+    def forward(
+        self, weights: Sequence[Tensor], strength: float, signs: list[Tensor] | None = None
+    ) -> tuple[Tensor, Tensor | None]:
         """The job's result and, if it is worth keeping, the flat gradient of the total."""
-        buffers = self.plan.buffers(self.saves_gradient)
+        buffers = self.plan.buffers(self.saves_gradient, signs=signs)
         self.launch(weights, buffers, strength)
         if self.job.output == "rows":
             return buffers.sums, None
         return buffers.penalties if self.job.output == "layers" else buffers.total, buffers.gradient
 
-    def gradient(self, weights: Sequence[Tensor], strength: float, upstream: Tensor) -> Tensor:
-        """The flat gradient, where `forward` kept none."""
+    def gradient(
+        self,
+        weights: Sequence[Tensor],
+        strength: float,
+        upstream: Tensor,
+        signs: list[Tensor] | None = None,
+    ) -> Tensor:
+        """The flat gradient, where `forward` kept none; faster with the `signs` that it left."""
         coefficients = upstream.contiguous() if self.job.output == "rows" else None
-        buffers = self.plan.buffers(True, coefficients)
+        buffers = self.plan.buffers(True, coefficients, signs)
         self.launch(weights, buffers, strength)
         assert buffers.gradient is not None
         return buffers.gradient
@@ -57,8 +66,8 @@ class Program:
     def step(self, weights: Sequence[Tensor], strength: float, factors: Tensor | None) -> Tensor:
         """In the form "step": writes the weights, and returns their R before that."""
         buffers = self.plan.buffers(False, factors)
+        torch.autograd.graph.increment_version(weights)  # first, as an interrupt may end it early
         self.launch(weights, buffers, strength)
-        torch.autograd.graph.increment_version(weights)
         return buffers.penalties
 
     def scaled(self, flat: Tensor, upstream: Tensor, consume: bool) -> Tensor:
@@ -66,7 +75,7 @@ class Program:
         dtype = self.plan.dtype
         out = flat if consume and dtype == flat.dtype else torch.empty_like(flat, dtype=dtype)
         if self.job.output == "rows":
-            out.copy_(flat)
+            out.copy_(flat)  # nothing, where they are the same
         elif self.job.output == "layers":
             factors = upstream.index_select(0, self._block_layers)[:, None]
             torch.mul(flat.view(-1, GRADIENT_BLOCK), factors, out=out.view(-1, GRADIENT_BLOCK))

@@ -30,4 +30,6 @@ def step(
     The weights are plain tensors of one device and dtype that overlap neither themselves nor each
     other. `factors` has each layer's ``[2, rows]`` of a and b, in place of those of `strength`.
     """
-    return prepare(job, weights).step(weights, strength, torch.cat(factors, 1) if factors else None)
+    return prepare(job, weights).step(
+        weights, strength, torch.cat([*factors], 1) if factors else None
+    )

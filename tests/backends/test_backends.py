@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels.backends import choice, cpu, native, sources
+from frame_kernels.backends import choice, cpu, cpu_methods, native, sources
 from frame_kernels.backends.gpu import cuda, layer_work, ordering, schedule, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import LAYERS_DONE, ItemKind, ItemRecord, UnitRecord
@@ -327,7 +327,7 @@ def members(header, struct):
     ("header", "name", "record"),
     [
         ("plan.h", "LayerRecord", LayerRecord),
-        ("cpu/kernel.h", "Method", cpu.MethodRecord),
+        ("cpu/kernel.h", "Method", cpu_methods.MethodRecord),
         ("cuda/items.h", "Unit", UnitRecord),
         ("cuda/items.h", "Item", ItemRecord),
     ],
@@ -345,7 +345,7 @@ def test_the_kinds_of_item_match():
 
 
 def test_a_whole_number_in_a_float_field_is_stored_as_a_double():
-    assert words([cpu.MethodRecord(3, 5)])[:2].tobytes() == struct.pack("dq", 3.0, 5)
+    assert words([cpu_methods.MethodRecord(3, 5)])[:2].tobytes() == struct.pack("dq", 3.0, 5)
 
 
 def test_every_back_end_has_a_name_that_users_can_give():

@@ -13,7 +13,7 @@ SCRIPT = """if True:
     frame_kernels.__path__.insert(0, sys.argv[1])
     from frame_kernels import _cpu
     from frame_kernels.backends import cpu
-    from tests.backends import test_log_form, test_oracle as tests
+    from tests.backends import test_cpu, test_log_form, test_oracle as tests
     from tests.conftest import Target
 
     assert _cpu.__file__.startswith(sys.argv[1])
@@ -25,6 +25,10 @@ SCRIPT = """if True:
     for case in tests.CASES + tests.LARGE_CASES[1::2]:
         tests.test_penalty(target, case)
         tests.test_row_sums(target, case)
+    for case in test_cpu.METHOD_CASES:
+        tests.test_penalty(target, case)
+    for case in test_cpu.ROUNDED_CASES * _cpu.multiplies_pairs("generic"):
+        test_cpu.test_a_step_in_16_bits(case, None)
     test_log_form.test_layers_of_every_form_in_one_launch(target, "log")
     test_log_form.test_following_groups_in_any_layout(target, "expanded")
     test_log_form.test_threads_do_not_change_a_bit()

@@ -117,7 +117,7 @@ def test_a_thousand_repeats_agree_to_the_bit(backend):
 @pytest.mark.parametrize("form", ["distance", "step"])
 def test_the_other_forms_repeat_to_the_bit_with_no_host_sync(backend, form):
     mixed = Mixed(300, device="cuda", wide=True, form=form)
-    _, launch = choice.prepare(backend, mixed.plan)
+    _, launch = choice.prepare_for(backend, mixed.plan, mixed.weights, True)
     before, buffers = [weight.clone() for weight in mixed.weights], mixed.buffers()
 
     def results():

@@ -332,7 +332,7 @@ def test_gradient_past_the_budget_is_recomputed(target, regularize, monkeypatch)
     monkeypatch.setattr(program, "MEMORY_BUDGET", 0)
     monkeypatch.setattr(parts, "_cache", {})
     value = regularize(model)()
-    assert value.grad_fn.unclaimed == {"gradient": None}
+    assert value.grad_fn.unclaimed["gradient"] is None
     assert torch.equal(gradients_of(model, 3 * value), saved)
 
 

@@ -5,18 +5,21 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from frame_kernels.backends.transforms import TOOM_COOK_TAPS, transform
+from frame_kernels.backends.transforms import partners, point_count, transform
 from frame_kernels.core.precision import in_pieces, products_are_rounded
-from frame_kernels.core.products import product
+from frame_kernels.core.products import gram, product
 
 _CACHED_ENTRIES = 1 << 15
+_MOST_POINTS = 200  # up to here, transforms are faster as matrices than as FFTs
+_FEW_ROWS = 4  # up to here, products are faster with the frequencies innermost
 
 
 class Scratch:
@@ -47,10 +50,13 @@ class Correlation(Protocol):
 
 def correlation(bank: Tensor, scratch: Scratch) -> Correlation:
     """For a bank ``[groups, rows, columns, *taps]``."""
-    longest = max(bank.shape[3:], default=1)
-    if longest == 1:
+    if max(bank.shape[3:], default=1) == 1:
         return OneTap(bank)
-    return ToomCook(bank, scratch) if longest <= TOOM_COOK_TAPS else Fourier(bank)
+    return Fourier(bank) if takes_fft(bank.shape[3:]) else Pointwise(bank, scratch)
+
+
+def takes_fft(taps: Sequence[int]) -> bool:
+    return point_count(*taps) > _MOST_POINTS
 
 
 class OneTap:
@@ -59,7 +65,8 @@ class OneTap:
         self.matrix = bank.flatten(2)
 
     def gram(self) -> Tensor:
-        return _multiply(self.matrix, self.matrix.mT)[None]
+        x = self.matrix
+        return (_multiply(x, x.mT) if _is_rounded(x) else gram(x))[None]
 
     def adjoint(self, factors: Tensor) -> Tensor:
         if self.matrix.mT.is_contiguous():  # stay in the weight's own layout
@@ -67,73 +74,81 @@ class OneTap:
         return _multiply(factors[0], self.matrix).view(self.shape)
 
 
-class ToomCook:
-    """The partner of point p is point -1 - p, so half of the products are transposes."""
+class Pointwise:
+    """At the points of `transforms`. A point's products are the transposes of its partner's."""
 
     def __init__(self, bank: Tensor, scratch: Scratch) -> None:
         self.shape, self.scratch = bank.shape, scratch
-        self.evaluate, self.interpolate = _matrices(bank.shape[3:], bank.dtype, bank.device)
-        self.points, taps = self.evaluate.shape
-        # [point, group, row, column]
-        self.values = scratch.take("values", self.points, *bank.shape[:3])
+        self.points = _points(bank.shape[3:], bank.dtype, bank.device)
+        count, taps = self.points.evaluate.shape
+        self.values = scratch.take("values", count, *bank.shape[:3])  # [point, group, row, column]
         entries = scratch.take("entries", *bank.shape).copy_(bank).view(-1, taps)
-        _multiply_into(self.evaluate, entries.T, self.values.flatten(1))
-        self.products = scratch.take("products", self.points, *bank.shape[:2], bank.shape[1])
+        _multiply_into(self.points.evaluate, entries.T, self.values.flatten(1))
+        self.products = scratch.take("products", count, *bank.shape[:2], bank.shape[1])
 
     def gram(self) -> Tensor:
-        for own, partners in self._batches(self.points // 2 + 1):
-            block = _multiply(self.values[own], _reverse(self.values[partners]).mT)
-            self.products[own], self.products[partners] = block, _reverse(block).mT
-        z = self.scratch.take("z", len(self.interpolate), *self.products.shape[1:])
-        _multiply_into(self.interpolate, self.products.flatten(1), z.flatten(1))
+        for own, partner in self._batches(both=False):
+            block = self.products[own] = _multiply(self.values[own], self.values[partner].mT)
+            if own != partner:
+                self.products[partner] = block.mT
+        z = self.scratch.take("z", len(self.points.interpolate), *self.products.shape[1:])
+        _multiply_into(self.points.interpolate, self.products.flatten(1), z.flatten(1))
         return z
 
     def adjoint(self, factors: Tensor) -> Tensor:
-        factors[0].mul_(0.5)  # lag 0 is its own mirror image
         spread = self.products
-        _multiply_into(self.interpolate.T, factors.flatten(1), spread.flatten(1))
-        for own, partners in self._batches(self.points):
+        _multiply_into(self.points.spread, factors.flatten(1), spread.flatten(1))
+        for own, partner in self._batches(both=True):
             # The values at a point give way to the gradient at its partner.
-            weighed = _reverse(spread[partners]) + spread[own].mT
-            self.values[own] = _multiply(weighed, self.values[own])
-        entries = self.scratch.take("entries", self.evaluate.shape[1], *self.shape[:3])
-        _multiply_into(self.evaluate.flip(0).T, self.values.flatten(1), entries.flatten(1))
+            self.values[own] = _multiply(spread[partner] + spread[own].mT, self.values[own])
+        entries = self.scratch.take("entries", len(self.points.collect), *self.shape[:3])
+        _multiply_into(self.points.collect, self.values.flatten(1), entries.flatten(1))
         return entries.movedim(0, -1).view(self.shape)
 
-    def _batches(self, count: int) -> list[tuple[slice, slice]]:
-        """The first `count` points and their partners: at once, or singly to stay in cache."""
-        step = 1 if self.values.is_cpu and self.values[0].numel() > _CACHED_ENTRIES else count
-        return [
-            (slice(first, first + step), slice(self.points - first - step, self.points - first))
-            for first in range(0, count, step)
-        ]
+    def _batches(self, both: bool) -> list[tuple[slice, slice]]:
+        """Points and their partners: at once, or singly to stay in cache."""
+        alone, pairs = self.points.alone, (len(self.values) - self.points.alone) // 2
+        runs = [(0, 0, alone), (alone, alone + pairs, pairs), (alone + pairs, alone, pairs * both)]
+        if self.values.is_cpu and self.values[0].numel() > _CACHED_ENTRIES:
+            runs = [(own + i, other + i, 1) for own, other, count in runs for i in range(count)]
+        return [(slice(a, a + count), slice(b, b + count)) for a, b, count in runs if count]
 
 
 class Fourier:
+    """With the taps at their places on the grid of lags, one axis serves for all."""
+
     def __init__(self, bank: Tensor) -> None:
         self.taps = bank.shape[3:]
-        self.sizes = [2 * taps for taps in self.taps]
-        self.after, self.before = _wrapped_lags(self.taps, bank.device)
-        leading = bank.movedim((0, 1, 2), (-3, -2, -1))
-        self.values = self._transformed(torch.fft.rfftn, leading).contiguous()
+        self.grid = [self.taps[0], *(2 * taps - 1 for taps in self.taps[1:])]
+        self.later = math.prod(2 * taps - 1 for taps in self.taps) // 2 + 1
+        self.length = _fast_length(2 * self.later - 1)
+        if len(self.taps) > 1:
+            bank = F.pad(bank, [gap for taps in self.taps[:0:-1] for gap in (0, taps - 1)])
+        values = torch.fft.rfft(bank.flatten(3), self.length)  # [group, row, column, frequency]
+        self.narrow = bank.shape[1] <= _FEW_ROWS
+        self.values = values if self.narrow else values.movedim(-1, 0).contiguous()
 
     def gram(self) -> Tensor:
-        products = _multiply(self.values.conj(), self.values.mT)
-        z = self._transformed(torch.fft.irfftn, products)
-        return z.flatten(0, -4).index_select(0, self.after)
+        x = self.values
+        if self.narrow:
+            products = torch.stack([(row.conj() * x).sum(2) for row in x.split(1, 1)], 1)
+        else:
+            products = _multiply(x, x.mH).permute(1, 3, 2, 0)
+        z: Tensor = torch.fft.irfft(products, self.length)
+        return z[..., : self.later].movedim(-1, 0)
 
     def adjoint(self, factors: Tensor) -> Tensor:
-        mirrored = factors.new_zeros(math.prod(self.sizes), *factors.shape[1:])
-        mirrored.index_copy_(0, self.after, factors.mT).index_copy_(0, self.before, factors)
-        spread = self._transformed(torch.fft.rfftn, mirrored.unflatten(0, self.sizes))
-        wrapped = self._transformed(torch.fft.irfftn, _multiply(spread, self.values))
-        return wrapped[tuple(map(slice, self.taps))].movedim((-3, -2, -1), (0, 1, 2))
-
-    def _transformed(self, fft: Callable[..., Tensor], grid: Tensor) -> Tensor:
-        """Over all but the last three axes. MPS can transform only a tensor's last four."""
-        batch = grid.movedim((-3, -2, -1), (0, 1, 2)).flatten(0, 2)
-        result: Tensor = fft(batch, self.sizes).movedim(0, -1).unflatten(-1, grid.shape[-3:])
-        return result
+        factors[0].mul_(0.5)  # lag 0 is its own mirror image
+        x, spread = self.values, torch.fft.rfft(factors.movedim(0, -1), self.length)
+        spread = spread.conj() + spread.transpose(1, 2)
+        if self.narrow:
+            sums = spread[:, :, :1] * x[:, :1]
+            for j in range(1, x.shape[1]):
+                sums.addcmul_(spread[:, :, j : j + 1], x[:, j : j + 1])
+        else:
+            sums = _multiply(spread.movedim(-1, 0).contiguous(), x).movedim(0, -1)
+        places: Tensor = torch.fft.irfft(sums, self.length)[..., : math.prod(self.grid)]
+        return places.view(*places.shape[:3], *self.grid)[(..., *map(slice, self.taps))]
 
 
 def _is_rounded(operand: Tensor) -> bool:
@@ -153,27 +168,35 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
     return in_pieces(product, left, right) if _is_rounded(left) else product(left, right)
 
 
-def _reverse(batch: Tensor) -> Tensor:
-    return batch.flip(0) if len(batch) > 1 else batch
+class _Points(NamedTuple):
+    """First come those that are their own partners, then one of each pair, then the others."""
+
+    evaluate: Tensor  # [point, tap]
+    interpolate: Tensor  # [lag 0 and after, point]
+    spread: Tensor  # its transpose, with half of lag 0, which is its own mirror image
+    collect: Tensor  # [tap, partner]
+    alone: int
 
 
 @functools.lru_cache(maxsize=64)
-def _matrices(taps: torch.Size, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    evaluate = interpolate = torch.ones(1, 1, dtype=torch.float64, device="cpu")
+def _points(taps: torch.Size, dtype: torch.dtype, device: torch.device) -> _Points:
+    evaluate = interpolate = np.ones((1, 1))
     for axis in map(transform, taps):
-        evaluate = torch.kron(evaluate, torch.from_numpy(axis.evaluate))
-        interpolate = torch.kron(interpolate, torch.from_numpy(axis.interpolate))
-    later = interpolate[len(interpolate) // 2 :]
-    return evaluate.to(dtype).to(device), later.to(dtype).to(device)  # MPS has no float64
+        evaluate = np.asarray(np.kron(evaluate, axis.evaluate.product()), np.float64)
+        interpolate = np.asarray(np.kron(interpolate, axis.interpolate.product()), np.float64)
+    partner = partners(taps)
+    own = np.arange(len(partner))
+    alone, first = own[own == partner], own[own < partner]
+    order = np.concatenate([alone, first, partner[first]])
+    later = interpolate[len(interpolate) // 2 :, order]
+    spread = np.concatenate([later[:1] / 2, later[1:]]).T
+    matrices = [evaluate[order], later, spread, evaluate[partner[order]].T]
+    # MPS has no float64.
+    a, b, c, d = (torch.tensor(x, dtype=dtype, device="cpu").to(device) for x in matrices)
+    return _Points(a, b, c, d, len(alone))
 
 
 @functools.lru_cache(maxsize=64)
-def _wrapped_lags(taps: torch.Size, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Where lag 0 and the later lags, and then their negatives, lie on a circular grid."""
-    lags = np.meshgrid(*(np.arange(1 - size, size) for size in taps), indexing="ij")
-    places = np.ravel_multi_index(lags, [2 * size for size in taps], mode="wrap").ravel()
-    centre = len(places) // 2
-    return (
-        torch.tensor(places[centre:], device=device),
-        torch.tensor(places[centre::-1].copy(), device=device),
-    )
+def _fast_length(least: int) -> int:
+    """The first even length from `least` on whose only odd factors are a 3 or two, and a 5."""
+    return min(odd << max(1, (-(-least // odd) - 1).bit_length()) for odd in (1, 3, 5, 9, 15))

@@ -1,15 +1,15 @@
 """Back end "torch": a layer at a time on any device, with the analytic gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 
-from frame_kernels.backends.pytorch.correlation import Scratch, correlation
+from frame_kernels.backends.pytorch.correlation import Correlation, Scratch, correlation, takes_fft
 from frame_kernels.backends.transforms import dead_zone
 from frame_kernels.core import reference
 from frame_kernels.core.job import Form
-from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
+from frame_kernels.core.plan import MEMORY_BUDGET, Buffers, Launch, LayerPlan, Plan
 
 
 def check(device: torch.device) -> None:
@@ -18,16 +18,24 @@ def check(device: torch.device) -> None:
 
 def prepare(plan: Plan) -> Launch:
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
-        scratch = Scratch(plan.real, plan.device)
-        with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
-            buffers.total.zero_()
-            for index, (layer, weight) in enumerate(zip(plan.layers, weights, strict=True)):
-                penalty = _run_layer(layer, weight, plan.form, buffers, strength, scratch)
-                buffers.penalties[index] = penalty
-                value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
-                buffers.total.add_(value, alpha=strength)
+        buffers.total.zero_()
+        add_layers(plan, range(len(plan.layers)), weights, buffers, strength)
 
     return launch
+
+
+def add_layers(
+    plan: Plan, indices: Iterable[int], weights: Sequence[Tensor], buffers: Buffers, strength: float
+) -> None:
+    """Computes these of the plan's layers, and adds them to the total."""
+    scratch = Scratch(plan.real, plan.device)
+    with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
+        for index in indices:
+            layer = plan.layers[index]
+            penalty = _run_layer(layer, weights[index], plan.form, buffers, strength, scratch)
+            buffers.penalties[index] = penalty
+            value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
+            buffers.total.add_(value, alpha=strength)
 
 
 def _run_layer(
@@ -39,55 +47,79 @@ def _run_layer(
     scratch: Scratch,
 ) -> Tensor:
     """Writes the layer's row sums and its gradient or step, and returns its R."""
-    distance = form != "hinge"
+    distance, rows = form != "hinge", layer.rows
     correlated = correlation(layer.bank.gather(weight.to(scratch.dtype)), scratch)
+    given = None
+    if buffers.coefficients is not None:
+        given = (
+            buffers.coefficients[:, rows].to(scratch.dtype).unflatten(1, (layer.bank.groups, -1))
+        )
+    if buffers.signs and buffers.gradient is not None and given is not None:
+        signs = buffers.signs[0].to(scratch.dtype)
+        _differentiate(correlated, signs, given[0], given[1], layer, buffers.gradient)
+        return signs.new_zeros(())
     z = correlated.gram()  # [lag, group, i, j]
     centre = z[0].diagonal(dim1=1, dim2=2)
     diagonal = centre.clone()  # [group, i]
     centre.zero_()
-    sizes = (torch.square if distance else torch.abs)(z, out=scratch.take("sizes", *z.shape))
+    out = scratch.take("sizes", *z.shape) if z.is_contiguous() else None
+    sizes = (torch.square if distance else torch.abs)(z, out=out)
     pairs = sizes[0]  # [group, i, j]: summed over all lags
     if len(z) > 1:
         later = sizes[1:].sum(0)
         pairs = (later + later.mT).add_(pairs)
     radius = pairs.sum(2)
 
-    rows = slice(layer.row_start, layer.row_start + diagonal.numel())
     buffers.sums[:, rows] = torch.stack([diagonal, radius]).flatten(1)
     penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, form)
     if form == "step":
         squares = reference.hinge(diagonal, radius, layer.bounds, form).sum(1, keepdim=True)
         a, b = reference.step_factors(squares, layer.bounds.lower, layer.bank.tap_count, strength)
-        if buffers.coefficients is not None:
-            a, b = buffers.coefficients[:, rows].to(z).unflatten(1, diagonal.shape)
+        if given is not None:
+            a, b = given
         z *= -b[..., None]
         centre.copy_(a - b * diagonal)
         change = torch.empty_like(weight)
         layer.bank.scatter(correlated.adjoint(z), change)
         weight.add_(change)
         return penalty
-    if buffers.gradient is None or layer.gradient_start < 0:
+    if layer.gradient_start < 0 or (buffers.gradient is None and buffers.signs is None):
         return penalty
-    scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
-    if layer.ceiling:
-        scale = scale / (1 + layer.share * penalty)
-    if buffers.coefficients is not None:
-        scale = 1.0
-        by_diagonal, by_radius = buffers.coefficients[:, rows].to(z).unflatten(1, diagonal.shape)
-    slopes = by_radius * (2 * scale if distance else scale)
-
     if not distance and len(z) > 1:
         dead = dead_zone(z.dtype)
         norms = diagonal.abs().sqrt_()
-        pairs.diagonal(dim1=1, dim2=2).add_(diagonal)
+        if takes_fft(layer.bank.taps):  # its noise grows with the peak, not the sum of all lags
+            peaks = sizes.amax(0)
+            pairs = 2 * torch.maximum(peaks, peaks.mT)
+        pairs.diagonal(dim1=1, dim2=2).add_(diagonal, alpha=1 + takes_fft(layer.bank.taps))
         pairs.mul_(dead.sums).addcmul_(norms[..., None], norms[:, None], value=dead.norms)
         z.sign_().mul_(sizes.gt_(pairs))
     elif not distance:
         z.sign_()
-    z *= torch.add(slopes[..., None], slopes[:, None], out=pairs)
-    torch.mul(by_diagonal, 2 * scale, out=centre)
-    layer.bank.scatter(correlated.adjoint(z), layer.gradient_in(buffers.gradient))
+    if buffers.gradient is None:
+        if buffers.signs is not None and z.numel() <= MEMORY_BUDGET:
+            buffers.signs.append(z.to(torch.int8))
+        return penalty
+    scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
+    if layer.ceiling:
+        scale = scale / (1 + layer.share * penalty)
+    own, slopes = (by_diagonal * scale, by_radius * scale) if given is None else given
+    _differentiate(correlated, z, own, 2 * slopes if distance else slopes, layer, buffers.gradient)
     return penalty
+
+
+def _differentiate(
+    correlated: Correlation,
+    signs: Tensor,
+    by_diagonal: Tensor,
+    slopes: Tensor,
+    layer: LayerPlan,
+    gradient: Tensor,
+) -> None:
+    """Overwrites `signs`, which in the form "distance" are the Gram's entries themselves."""
+    signs *= slopes[..., None] + slopes[:, None]
+    torch.mul(by_diagonal, 2, out=signs[0].diagonal(dim1=1, dim2=2))
+    layer.bank.scatter(correlated.adjoint(signs), layer.gradient_in(gradient))
 
 
 def _hinge(

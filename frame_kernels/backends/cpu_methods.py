@@ -1,0 +1,124 @@
+"""How the CPU kernel computes a layer: the cheapest of its methods, and the tables for it."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from frame_kernels.backends.records import Table, three_axes
+from frame_kernels.backends.transforms import Stages, dead_zone, partners, point_count, transform
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.plan import LayerPlan, round_up
+
+_LANES = 16
+_LONGEST_TRANSFORM = 1024  # taps on one axis; the matrices grow with its square
+_STAGED_TAPS = 6  # from here, three stages are faster than their product
+_ROUNDED_SIDE = 48  # rows and columns, from which 16-bit products repay the rounding
+
+
+class MethodRecord(NamedTuple):
+    """``struct Method`` of ``csrc/cpu/kernel.h``."""
+
+    cost: float
+    size: int
+    sliced: int = 0
+    points: int = 0  # none: the direct method
+    partner_at: int = 0
+    evaluate_0_at: int = 0
+    evaluate_1_at: int = 0
+    evaluate_2_at: int = 0
+    interpolate_0_at: int = 0
+    interpolate_1_at: int = 0
+    interpolate_2_at: int = 0
+    spread_0_at: int = 0
+    spread_1_at: int = 0
+    spread_2_at: int = 0
+    collect_0_at: int = 0
+    collect_1_at: int = 0
+    collect_2_at: int = 0
+    dead_norms: float = 0.0
+    dead_sums: float = 0.0
+    rounds: int = 0
+
+
+class Methods:
+    """Adds each layer's tables to a plan's."""
+
+    def __init__(self, table: Table, real: torch.dtype, may_round: bool) -> None:
+        self._table, self._real, self._may_round = table, real, may_round
+        self._axes: dict[int, list[int]] = {}
+
+    def of(self, layer: LayerPlan) -> MethodRecord:
+        bank, size = layer.bank, math.prod(layer.shape)
+        kind = min(_COSTS, key=lambda kind: _COSTS[kind](bank))
+        if kind != "tiled":
+            return MethodRecord(cost(bank), size, int(kind == "sliced"))
+        partner = partners(bank.taps)
+        axes = zip(*map(self._axis, three_axes(bank.taps)), strict=True)
+        rounds = self._may_round and min(bank.rows, bank.columns) >= _ROUNDED_SIDE
+        fields = (cost(bank), size, 0, len(partner), self._table.add(partner), *sum(axes, ()))
+        return MethodRecord._make((*fields, *dead_zone(self._real), int(rounds)))
+
+    def _axis(self, taps: int) -> list[int]:
+        """Where the records are that evaluate, interpolate, spread and collect."""
+        if taps not in self._axes:
+            evaluate, interpolate, _ = transform(taps)
+            four = (evaluate, interpolate, interpolate.transposed(), evaluate.transposed())
+            self._axes[taps] = [self._record(x, taps >= _STAGED_TAPS) for x in four]
+        return self._axes[taps]
+
+    def _record(self, stages: Stages, staged: bool) -> int:
+        """``struct AxisRecord``."""
+        blocks = stages.blocks if staged else [stages.product()]
+        at = self._table.add([(*block.shape, self._reals(block)) for block in blocks])
+        sparse = [*self._sparse(stages.before), *self._sparse(stages.after)] if staged else [0] * 8
+        return self._table.add(
+            [len(stages.after), stages.before.shape[1], len(blocks), at, *sparse]
+        )
+
+    def _sparse(self, matrix: NDArray[np.float64]) -> Sequence[int]:
+        """``struct SparseRecord``."""
+        terms = np.count_nonzero(matrix, axis=1).max()
+        inputs = np.argsort(matrix == 0, axis=1, kind="stable")[:, :terms]
+        factors = np.take_along_axis(matrix, inputs, 1)
+        return len(matrix), terms, self._table.add(inputs), self._reals(factors)
+
+    def _reals(self, matrix: NDArray[np.float64]) -> int:
+        reals = matrix.astype(np.float64 if self._real == torch.float64 else np.float32)
+        return self._table.add(np.resize(reals, round_up(matrix.size, 2)).view(np.int64))
+
+
+def cost(bank: Bank) -> float:
+    """In cycles with AVX-512: mostly within 30% of the times that it was fitted to."""
+    return min(of(bank) for of in _COSTS.values())
+
+
+def _direct_cost(bank: Bank, sliced: bool) -> float:
+    """A vector's lanes are groups, or with `sliced` the channels along one group's columns."""
+    units, columns = math.ceil(bank.groups / _LANES), bank.columns
+    if sliced:
+        units, columns = bank.groups, round_up(columns, _LANES * bank.column_phases) // _LANES
+    vectors = columns * bank.tap_count
+    each_pair = 2.5 * vectors * bank.tap_count + (17 + 2 * sliced) * bank.lags
+    return units * bank.rows * (bank.rows * each_pair + 44 * vectors)
+
+
+def _tiled_cost(bank: Bank) -> float:
+    """A vector's lanes are rows."""
+    if max(bank.taps, default=1) > _LONGEST_TRANSFORM:
+        return math.inf
+    vectors, taps = math.ceil(bank.rows / _LANES), sum(bank.taps)
+    lines = 0.8 * bank.rows * bank.columns + 42 * (bank.rows + bank.columns)
+    transforms = taps * (0.28 * bank.rows * vectors + 0.2 * bank.columns * (vectors + 0.5))
+    return bank.groups * (point_count(*bank.taps) * (lines * vectors + transforms) + 500)
+
+
+_COSTS: dict[str, Callable[[Bank], float]] = {
+    "direct": partial(_direct_cost, sliced=False),
+    "sliced": partial(_direct_cost, sliced=True),
+    "tiled": _tiled_cost,
+}

@@ -1,0 +1,59 @@
+"""Leaves a kernel's long layers to torch's FFT, whose cost is n log n in the taps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from frame_kernels.backends import cpu, cpu_methods
+from frame_kernels.backends.pytorch.correlation import takes_fft
+from frame_kernels.backends.pytorch.launch import add_layers
+from frame_kernels.core.geometry import Bank
+from frame_kernels.core.plan import Buffers, Launch, Plan, round_up
+
+_SLOWER = {"avx512": 1, "avx2": 1.5, "generic": 3}  # than the build that the costs were fitted to
+
+
+def short_layers(plan: Plan, on_gpu: bool) -> list[int]:
+    """Those that are for the kernel."""
+    is_long = _is_long_on_gpu if on_gpu else _is_long_on_cpu
+    banks = [layer.bank for layer in plan.layers]
+    return [i for i, bank in enumerate(banks) if not (takes_fft(bank.taps) and is_long(bank))]
+
+
+def only(plan: Plan, short: list[int]) -> Plan:
+    """Its layers keep their places in the row sums and the gradient."""
+    return replace(plan, layers=tuple(plan.layers[index] for index in short))
+
+
+def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
+    """From a `kernel` for the `short` layers alone."""
+    long = sorted(set(range(len(plan.layers))) - set(short))
+    if not long:
+        return kernel
+    places = torch.tensor(short, device=plan.device)
+
+    def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
+        penalties = buffers.penalties.new_empty(len(short))
+        kernel([weights[index] for index in short], buffers._replace(penalties=penalties), strength)
+        buffers.penalties.index_copy_(0, places, penalties)
+        add_layers(plan, long, weights, buffers, strength)
+
+    return launch
+
+
+def _is_long_on_cpu(bank: Bank) -> bool:
+    """In cycles, fitted to times of random layers like those of `cpu_methods`."""
+    each_lag = bank.rows * (bank.columns * (16 + bank.rows / 2) + 15 * bank.rows)
+    fft = 1.2e6 + bank.groups * bank.lags * each_lag
+    return fft < cpu_methods.cost(bank) * _SLOWER[cpu.instruction_set()]
+
+
+def _is_long_on_gpu(bank: Bank) -> bool:
+    """In seconds, from an H100's data sheet; not measured. A tile's padding is multiplied too."""
+    rows = round_up(bank.groups * bank.rows, 64) * round_up(bank.rows, 64)
+    kernel = 1.5 * rows * round_up(bank.columns, 32) * bank.tap_count**2 / 2e14
+    entries = bank.groups * bank.rows * bank.lags
+    moved = 100 * entries * (bank.rows + bank.columns) / 2e12
+    return 4e-4 + moved + 4 * entries * bank.rows * bank.columns / 2e13 < kernel

@@ -1,0 +1,156 @@
+"""What is particular to the CPU kernel: its methods, its 16-bit products, and interrupts."""
+
+import contextlib
+import math
+import signal
+
+import pytest
+import torch
+
+import frame_kernels as fk
+from frame_kernels.backends import cpu_methods, long_kernels, native
+from frame_kernels.runtime.step import step
+from tests.backends.test_oracle import CASES, check
+from tests.backends.test_step import check_step, job_of
+from tests.conftest import Target
+from tests.oracle import Case, error, random_case, value_and_gradient
+
+CPU = Target("cpu", "cpu")
+# Odd and even taps in one and in two folds, ragged slices of channels, and phases on either side.
+METHOD_CASES = [
+    *(Case((5, 3, taps)) for taps in (6, 7, 12, 13, 14, 15)),
+    Case((3, 18, 13, 2)),
+    Case((3, 4, 2, 12)),
+    Case((4, 37, 4, 3), stride=2, groups=2),
+    Case((37, 2, 5), stride=2),
+    Case((2, 35, 3, 3)),
+]
+ROUNDED_CASES = [Case((96, 96, 3, 3)), Case((531, 523)), Case((150, 49, 3), stride=2, groups=2)]
+
+
+@pytest.fixture(params=native.load("_cpu").instruction_sets())
+def build(request, monkeypatch, fresh_caches):
+    monkeypatch.setenv("FRAME_KERNELS_ISA", request.param)
+    return request.param
+
+
+@pytest.fixture
+def rounding_build(build):
+    if not native.load("_cpu").multiplies_pairs(build):
+        pytest.skip("this processor has no 16-bit products of that width")
+
+
+@contextlib.contextmanager
+def precision(name):
+    torch.set_float32_matmul_precision(name)
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+def penalty(weight, case, setting="highest"):
+    with precision(setting):
+        return value_and_gradient(lambda w: fk.frame_penalty(w, **case.options), weight)
+
+
+@pytest.mark.parametrize("method", cpu_methods._COSTS)
+def test_every_method_on_every_geometry(method, build, monkeypatch):
+    monkeypatch.setattr(cpu_methods, "_COSTS", {method: lambda bank: 1e5})
+    cases = [*METHOD_CASES, *CASES[3:], *map(random_case, range(300, 310))]
+    for case in cases:
+        check(case, case.normal(), CPU)
+        check(case, case.integers(), CPU)
+    check_step(cases, [case.normal(dtype=torch.float32) for case in cases], CPU)
+
+
+@pytest.mark.parametrize("case", ROUNDED_CASES, ids=str)
+def test_16_bit_products_err_at_most_twice_as_much_as_float16(case, rounding_build):
+    weight = case.normal(dtype=torch.float32)
+    exact, halved = penalty(weight.double(), case), penalty(weight.half().double(), case)
+    full, high, medium = (penalty(weight, case, name) for name in ("highest", "high", "medium"))
+    assert torch.equal(high[1], medium[1]) and not torch.equal(high[1], full[1])
+    assert error(high[0], exact[0]) < 2e-5
+    assert error(high[1], exact[1]) < 2 * max(error(halved[1], exact[1]), 1e-2)
+    assert torch.equal(penalty(weight.double(), case, "high")[1], exact[1])
+
+
+@pytest.mark.parametrize("case", ROUNDED_CASES, ids=str)
+def test_a_step_in_16_bits(case, rounding_build):
+    before = case.normal(dtype=torch.float32)
+    full, high = before.clone(), before.clone()
+    step(job_of([case], CPU, "step"), [full])
+    with precision("high"):
+        step(job_of([case], CPU, "step"), [high])
+    assert 0 < error(high - before, full - before) < 5e-3
+
+
+@pytest.mark.parametrize("kind", ["equal", "one column", "far apart", "dirac", "pruned", "zero"])
+@pytest.mark.parametrize("case", [Case((300, 513)), Case((64, 300, 3))], ids=str)
+def test_16_bit_products_of_extreme_weights(kind, case, rounding_build):
+    """The first two make the largest sums that the units allow. No sign is in doubt."""
+    weight = case.normal(dtype=torch.float32).abs() + 0.01
+    if kind == "equal":
+        weight.fill_(0.3)
+    elif kind == "one column":
+        weight[:, 7] = 1e4 / 3
+    elif kind == "far apart":
+        weight[::2] *= 1e-15
+    else:
+        kept = {"dirac": torch.eye(*case.shape[:2]), "pruned": torch.rand(case.shape[:2]) < 0.02}
+        mask = kept.get(kind, torch.zeros(case.shape[:2]))
+        weight *= mask.view(*mask.shape, *[1] * (weight.ndim - 2))
+    exact, high = penalty(weight.double(), case), penalty(weight, case, "high")
+    assert error(high[0], exact[0]) < 1e-3
+    assert (high[1] - exact[1]).norm() <= 5e-3 * exact[1].norm()
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_16_bit_products_do_not_hide_a_bad_weight(bad, rounding_build):
+    case = ROUNDED_CASES[0]
+    weight = case.normal(dtype=torch.float32)
+    weight[5, 7, 1, 1] = bad
+    value, gradient = penalty(weight, case, "high")
+    assert not value.isfinite() and not gradient.isfinite().all()
+
+
+def test_16_bit_products_do_not_depend_on_the_threads():
+    case, before = Case((64, 700, 3)), torch.get_num_threads()
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(penalty(case.normal(dtype=torch.float32), case, "high")[1])
+    torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+def test_certificates_take_no_notice_of_the_precision():
+    layer = torch.nn.Conv2d(64, 64, 3)
+    exact = fk.unbounded_grid_bounds(layer, method="gershgorin")
+    with precision("medium"):
+        assert fk.unbounded_grid_bounds(layer, method="gershgorin") == exact
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_signal_ends_a_call_while_it_runs(threads, monkeypatch):
+    """The whole step would take half a minute. The handler may call the kernel too."""
+    monkeypatch.setattr(long_kernels, "_is_long_on_cpu", lambda bank: False)
+    monkeypatch.setattr(cpu_methods, "_COSTS", {"direct": lambda bank: 1e12})
+    case = Case((96, 96, 256))
+    weight, job = torch.ones(case.shape), job_of([case], CPU, "step")
+    seen, before = [], torch.get_num_threads()
+
+    def handler(*_):
+        seen.append(fk.frame_penalty(torch.eye(3)).item())
+        raise KeyboardInterrupt
+
+    previous = signal.signal(signal.SIGVTALRM, handler)
+    torch.set_num_threads(threads)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.2)
+            step(job, [weight])
+    finally:
+        signal.signal(signal.SIGVTALRM, previous)
+        torch.set_num_threads(before)
+    assert seen == [0.25] and weight.eq(1).all()
