@@ -4,9 +4,11 @@ import copy
 import math
 from collections.abc import Iterator
 from functools import partial
+from statistics import fmean
 
 import timm
 import torch
+import torch.nn.functional as F
 import torchvision
 from torch import nn
 
@@ -19,34 +21,49 @@ from examples import certified_classifier
 from frame_kernels.core import timing
 from frame_kernels.model.selection import find_layers
 
+_WARM_UP, _STEPS = 16, 16
+
 Row = dict[str, object]
 
 
 def step() -> Iterator[Row]:
-    models = {
-        "ResNet-34": resnets.resnet34(),
-        "ResNet-50": resnets.resnet50(),
-        "Small": resnets.small(16),
-    }
-    for name, model in models.items():
-        fk.init_tight_frame_(model, (0.371, 0.371))
-        for layer in find_layers(model):  # as dense as in training, and still inside
-            layer.weight().data += 1e-7 * torch.randn_like(layer.weight())
-        calls: dict[str, Call] = {"penalty": forward_backward(fk.FrameRegularizer(model), model)}
-        for bounds in [(0.375, 0.375), (0.25, 0.5), (0, 0.5)]:
-            constraint = fk.FrameConstraint(copy.deepcopy(model), bounds)
-            calls[str(bounds)] = constraint.step
-        times = compare(calls, 2)
-        memory = {label: peak_memory(call, model) for label, call in calls.items()}
-        workspace = memory["penalty"]
-        memory["penalty"] += sum(layer.weight().nbytes for layer in find_layers(model))  # gradient
-        penalty = times.pop("penalty")
-        yield {
-            "Model": name,
-            "Penalty": f"{milliseconds(penalty)} ms, {memory['penalty'] / 1e6:.3g} MB",
-            "MB without its gradient": f"{workspace / 1e6:.3g}",
-            "Passes": constraint.passes,
-        } | {x: f"{times[x] / penalty:.2f}x, {memory[x] / memory['penalty']:.2f}x" for x in times}
+    """After Adam's updates on random images, with every layer at its upper bound from the start."""
+    for name, make, rates in [
+        ("ResNet-34", resnets.resnet34, (1e-5, 3e-4)),
+        ("ResNet-50", resnets.resnet50, (1e-5,)),
+        ("Small", partial(resnets.small, 16), (1e-5, 3e-3)),
+    ]:
+        start = make()
+        fk.init_tight_frame_(start, (0.499, 0.499))
+        for rate in rates:
+            yield {"Model": name, "Rate": rate} | {
+                str(bounds): _step_over_penalty(copy.deepcopy(start), bounds, rate)
+                for bounds in [(0.5, 0.5), (0.25, 0.5), (0, 0.5)]
+            }
+
+
+def _step_over_penalty(model: nn.Module, bounds: tuple[float, float], rate: float) -> str:
+    """Passes, time and peak memory. The penalty's memory is given with and without its gradient."""
+    optimizer = torch.optim.Adam(model.parameters(), rate)
+    constraint = fk.FrameConstraint(model, bounds)
+    penalty = forward_backward(fk.FrameRegularizer(model), model)
+    ours, theirs, passes = [], [], []
+    for index in range(_WARM_UP + _STEPS):
+        optimizer.zero_grad()
+        F.cross_entropy(model(torch.randn(4, 3, 32, 32)), torch.randint(10, (4,))).backward()
+        optimizer.step()
+        seconds = timing.seconds(constraint.step)
+        if index >= _WARM_UP:
+            ours.append(seconds)
+            passes.append(constraint.passes)
+            theirs.append(timing.seconds(penalty))
+    workspace = peak_memory(penalty, model)
+    gradient = sum(layer.weight().nbytes for layer in find_layers(model))
+    memory = max(peak_memory(constraint.step, model) for _ in range(8))
+    return (
+        f"{fmean(passes):.1f} passes, {fmean(ours) / fmean(theirs):.2f}x; "
+        f"{memory / (workspace + gradient):.2f}x, {memory / workspace:.2f}x"
+    )
 
 
 def training_step() -> Iterator[Row]:

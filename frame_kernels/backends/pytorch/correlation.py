@@ -118,7 +118,7 @@ class Fourier:
     """With the taps at their places on the grid of lags, one axis serves for all."""
 
     def __init__(self, bank: Tensor) -> None:
-        self.taps = bank.shape[3:]
+        self.shape, self.taps = bank.shape, bank.shape[3:]
         self.grid = [self.taps[0], *(2 * taps - 1 for taps in self.taps[1:])]
         self.later = math.prod(2 * taps - 1 for taps in self.taps) // 2 + 1
         self.length = _fast_length(2 * self.later - 1)
@@ -148,7 +148,7 @@ class Fourier:
         else:
             sums = _multiply(spread.movedim(-1, 0).contiguous(), x).movedim(0, -1)
         places: Tensor = torch.fft.irfft(sums, self.length)[..., : math.prod(self.grid)]
-        return places.view(*places.shape[:3], *self.grid)[(..., *map(slice, self.taps))]
+        return places.view(*places.shape[:3], *self.grid)[tuple(map(slice, self.shape))]
 
 
 def _is_rounded(operand: Tensor) -> bool:
