@@ -70,7 +70,12 @@ class Runs:
 
     def following(self) -> Iterator[dict[str, object]]:
         """One seed. Passes of None are the default."""
-        for width, rate, passes in [(16, 3e-3, 4), (48, 3e-3, None), (48, 3e-3, 1), (48, 3e-4, 1)]:
+        for width, rate, passes in [
+            (16, 3e-3, None),
+            (48, 3e-3, None),
+            (48, 3e-4, None),
+            (48, 3e-3, 1),
+        ]:
             for bounds in [(1, 1), (0.25, 0.5), (0, 0.5)]:
                 settings = {"width": width, "rate": rate, "passes": passes, "bounds": bounds}
                 (record,) = self.of(training.following, self.options.seeds[:1], **settings)

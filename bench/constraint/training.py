@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, replace
 from functools import partial
+from statistics import fmean
 from typing import get_args
 
 import torch
@@ -79,17 +80,22 @@ def following(
     constraint = fk.FrameConstraint(
         model, bounds, optimizer=optimizer, exclude=nn.Linear, passes=passes
     )
-    early, late = [], []
+    early, late, taken = [], [], []
     for step, loss in zip(range(1, 101), task.losses(model, setup), strict=False):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        taken.append(constraint.passes)
         if step in (1, 3, 10):
             early += _extremes(model, constraint.names)
         elif step in (30, 50, 75, 100):
             late += _extremes(model, constraint.names)
     record = {"steps 1 to 10, least": min(early), "steps 1 to 10, most": max(early)}
-    return record | {"later, least": min(late), "later, most": max(late)}
+    return record | {
+        "later, least": min(late),
+        "later, most": max(late),
+        "later, passes": fmean(taken[30:]),
+    }
 
 
 def audio(setup: Setup, seed: int, steps: int) -> Record:

@@ -8,10 +8,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import frame_kernels as fk
 from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.pytorch import correlation
 from frame_kernels.core import precision, products
 from tests.oracle import Case, error, expected, value_and_gradient
 
 CASES = [Case((24, 20)), Case((12, 10, 3, 3)), Case((4, 3, 5, 4), groups=2), Case((3, 2, 4, 2, 2))]
+CASES += [Case((6, 5, 6, 6)), Case((2, 1, 70))]  # by FFT
 aten = torch.ops.aten
 
 
@@ -64,9 +66,10 @@ def test_the_fallback_needs_nothing_that_mps_lacks(case):
     assert worst_error(case.integers(), case, Device()) < 1e-5
 
 
-@pytest.mark.parametrize("case", CASES, ids=str)
+@pytest.mark.parametrize("case", CASES[:-1], ids=str)
 @pytest.mark.parametrize(("setting", "bits"), [("tf32", 11), ("bf16", 8)])
-def test_the_fallback_is_exact_in_float32_while_products_are_cut(case, setting, bits):
+def test_the_fallback_is_exact_in_float32_while_products_are_cut(case, setting, bits, monkeypatch):
+    monkeypatch.setattr(correlation, "_ROUND_COMPLEX", ("cpu",))
     weight = torch.randn(case.shape)
     assert worst_error(weight, case, Device(bits)) > 1e-4
     with allowed(torch.backends.mkldnn.matmul, setting):

@@ -19,6 +19,7 @@ from frame_kernels.core.products import gram, product
 
 _CACHED_ENTRIES = 1 << 15
 _MOST_POINTS = 200  # up to here, transforms are faster as matrices than as FFTs
+_ROUND_COMPLEX = ("cuda",)  # devices on which the settings reach complex products
 _FEW_ROWS = 4  # up to here, products are faster with the frequencies innermost
 
 
@@ -153,7 +154,8 @@ class Fourier:
 
 def _is_rounded(operand: Tensor) -> bool:
     """Interpolation would magnify that rounding. Only on the CPU is a product a convolution."""
-    single = operand.dtype in (torch.float32, torch.complex64)
+    rounds_complex = operand.dtype == torch.complex64 and operand.device.type in _ROUND_COMPLEX
+    single = operand.dtype == torch.float32 or rounds_complex
     return single and products_are_rounded(operand.device, convolutions=operand.is_cpu)
 
 
