@@ -1,6 +1,7 @@
 """Times the analysis tools and the rival regularizers: ``python -m bench.analysis``."""
 
 import argparse
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -60,6 +61,10 @@ def layer_calls(inputs: int, outputs: int, size: int) -> Iterator[tuple[str, Cal
     yield "frame_bounds", partial(fk.frame_bounds, layer, size)
     yield "reconstruct", partial(fk.reconstruct, layer, layer(torch.randn(8, inputs, size, size)))
     yield "AOL rescaling", partial(aol, layer)
+    yield (
+        "project_",
+        lambda: fk.project_(copy.deepcopy(layer).requires_grad_(), (0, 0.25), progress=False),
+    )
 
 
 def model_calls(model: nn.Module, size: int) -> Iterator[tuple[str, Call]]:
@@ -74,6 +79,7 @@ def model_calls(model: nn.Module, size: int) -> Iterator[tuple[str, Call]]:
         fk.FlattenedFrameRegularizer,
     ):
         yield rival.__name__, step(rival(model), model)
+    yield "lipschitz_bound", partial(fk.lipschitz_bound, model, example)
     yield "init_tight_frame_", partial(fk.init_tight_frame_, model)
 
 

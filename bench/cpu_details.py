@@ -1,11 +1,13 @@
 """The training step, threads, memory, scaling and interfaces: ``python -m bench.cpu_details``."""
 
 import argparse
+import copy
 import os
 from collections.abc import Callable, Iterator
 from functools import partial
 from unittest import mock
 
+import timm
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -106,6 +108,45 @@ def instruction_sets(seconds: float) -> Rows:
     yield {"ResNet-34, ms": ""} | {name: milliseconds(time) for name, time in times.items()}
 
 
+def sixteen_bits(seconds: float) -> Rows:
+    """At "high". The gradient's errors are against float64, beside that from float16 operands."""
+
+    def at_high(call: Call) -> None:
+        torch.set_float32_matmul_precision("high")
+        call()
+        torch.set_float32_matmul_precision("highest")
+
+    def gradient(model: nn.Module, run: Callable[[Call], object] = lambda call: call()) -> Tensor:
+        run(ours(model))
+        return torch.cat([x.grad.flatten() for x in model.parameters() if x.grad is not None])
+
+    builds: dict[str, Callable[[], nn.Module]] = {
+        name: MODELS[name] for name in ("ResNet-34", "ResNet-50", "ConvNeXt-T", "DenseNet-121")
+    }
+    builds["Pretrained ResNet-18"] = partial(timm.create_model, "resnet18.a1_in1k", pretrained=True)
+    for name, build in builds.items():
+        model = build()
+        calls = {
+            key: forward_backward(baselines.regularizer(model, baselines.GRAMS[key]), model)
+            for key in baselines.SELF_CONVOLUTIONS
+        }
+        times = compare(
+            calls | {"full": ours(model), "high": partial(at_high, ours(model))}, seconds
+        )
+        full, high = times.pop("full"), times.pop("high")
+        exact = gradient(copy.deepcopy(model).double())
+        rounded = [gradient(model, at_high), gradient(copy.deepcopy(model).half().double())]
+        own, theirs = ((x - exact).norm() / exact.norm() for x in rounded)
+        yield {
+            "Model": name,
+            '"high", ms': milliseconds(high),
+            "Over float32": f"{full / high:.2f}x",
+            "Over the self-convolution": f"{min(times.values()) / high:.1f}x",
+            "Error": f"{own:.1e}",
+            "With float16": f"{theirs:.1e}",
+        }
+
+
 def weightings(seconds: float) -> Rows:
     """What the ceiling and following bounds add to the time of the same model under "scaled"."""
     for name in ("ResNet-34", "ResNeXt-50", "MobileNetV3", "ConvNeXt-T", "ViT-B16", "Tiny"):
@@ -155,6 +196,8 @@ def _interfaces(layer: nn.Conv2d) -> dict[str, dict[str, Callable[[], Tensor]]]:
 
     interfaces: dict[str, tuple[Callable[[], Tensor], Callable[[Tensor, Tensor], Tensor]]] = {
         "`FrameRegularizer`": (regularizer, penalty),
+        "The same, with no bounds": (fk.FrameRegularizer(layer), penalty),
+        "The same, with (0, B)": (fk.FrameRegularizer(layer, (0, 0.5)), penalty),
         "`per_layer`": (lambda: regularizer.per_layer().sum(), penalty),
         "`frame_penalty`": (lambda: fk.frame_penalty(weight), penalty),
         "`gram_row_sums`": (lambda: product(*fk.gram_row_sums(weight)), product),
@@ -173,6 +216,7 @@ SECTIONS = {
         memory,
         scaling,
         instruction_sets,
+        sixteen_bits,
         weightings,
         interfaces,
     )
