@@ -1,4 +1,4 @@
-"""The default, and what it was chosen over."""
+"""The default, what it was chosen over, and the default on fewer steps."""
 
 from functools import partial
 
@@ -14,4 +14,6 @@ PENALTIES: dict[str, Penalty] = {
     "weaker": partial(fk.FrameRegularizer, strength=0.002),
     "stronger": partial(fk.FrameRegularizer, strength=0.03),
     "strongest": partial(fk.FrameRegularizer, strength=1.0),
+    "every4": partial(fk.FrameRegularizer, every=4),
+    "every16": partial(fk.FrameRegularizer, every=16),
 }

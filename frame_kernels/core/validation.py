@@ -38,6 +38,14 @@ def checked_strength(strength: float) -> float:
     return float(strength)
 
 
+def checked_count(count: int, label: str, least: int) -> int:
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral):
+        raise TypeError(f"{label} must be an integer, not {count!r}.")
+    if count < least:
+        raise ValueError(f"{label} must be at least {least}, not {count}.")
+    return int(count)
+
+
 def checked_backend(backend: BackendName) -> BackendName:
     if backend not in _BACKENDS:
         raise ValueError(f"backend must be one of {_BACKENDS}, not {backend!r}.")

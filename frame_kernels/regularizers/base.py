@@ -57,8 +57,7 @@ class Regularizer(ABC):
 
     def __call__(self) -> Tensor:
         """The term to add to the loss."""
-        total = self.per_layer().sum()
-        return (self._factor() * total).to(total.dtype)
+        return self._times_strength(self.per_layer().sum())
 
     def parameter_groups(self, parameters: nn.Module | Iterable[Any]) -> list[dict[str, Any]]:
         """Optimizer groups in which the covered weights have no weight decay.
@@ -118,6 +117,9 @@ class Regularizer(ABC):
     def _factor(self) -> float | Tensor:
         """The strength: a tensor under ``torch.compile``, which would recompile for a new float."""
         return self._strength_input if torch.compiler.is_compiling() else self._strength
+
+    def _times_strength(self, total: Tensor) -> Tensor:
+        return (self._factor() * total).to(total.dtype)
 
     def _weights(self) -> list[Tensor]:
         return self._watched().weights()

@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from frame_kernels.backends.choice import Choice, resolve
 from frame_kernels.core.job import DEFAULT_BOUNDS, BackendName, Job, LayerSpec
-from frame_kernels.core.validation import checked_backend
+from frame_kernels.core.validation import checked_backend, checked_count
 from frame_kernels.model.gain import normalised_layers
 from frame_kernels.model.layer import Layer
 from frame_kernels.model.selection import GivenBounds, Selection, given_bounds
 from frame_kernels.regularizers.base import Regularizer
+from frame_kernels.regularizers.turns import Turns
 from frame_kernels.runtime.dispatch import evaluate
 from frame_kernels.runtime.parts import parts_of
 from frame_kernels.runtime.ranks import Split
@@ -36,6 +37,9 @@ class FrameRegularizer(Regularizer):
             in a dict makes them follow in any case.
         strength: the coefficient; it can be changed between steps. Under "log", a layer with no
             given bounds gets a multiple of it, which printing the regularizer shows.
+        every: k computes the penalty on one training call in k, with k times its gradient. Only
+            a call whose result is backpropagated counts. The others repeat the last value, and a
+            call with grad mode off always computes it. It can be changed between steps.
         weighting: "scaled" divides each layer's R by its rows x lags; "log" takes log1p of that,
             so that no layer can overpower the task; "sum" adds the R as they are.
         layers: which layers to cover, by name pattern, type or predicate.
@@ -47,12 +51,15 @@ class FrameRegularizer(Regularizer):
             of the layers, and all must call the regularizer together.
     """
 
+    _turns: Turns | None = None  # until `every` is above 1, and in pickles before format 4
+
     def __init__(
         self,
         model: nn.Module,
         bounds: GivenBounds = None,
         *,
         strength: float = 0.01,
+        every: int = 1,
         weighting: Weighting = "log",
         layers: Selection = "*",
         exclude: Selection = (),
@@ -63,11 +70,30 @@ class FrameRegularizer(Regularizer):
         super().__init__(
             model, strength=strength, layers=layers, exclude=exclude, merge_adapters=merge_adapters
         )
+        self.every = every
         if weighting not in get_args(Weighting):
             raise ValueError(f"weighting must be 'log', 'scaled' or 'sum', not {weighting!r}.")
         specs = _specs(model, self._sites, bounds, may_follow=weighting == "log")
         self._job = Job(specs, weighting, checked_backend(backend))
         self._split = None if group is None else Split.of(group, self._job, self._weights())
+
+    @property
+    def every(self) -> int:
+        return 1 if self._turns is None else self._turns.every
+
+    @every.setter
+    def every(self, every: int) -> None:
+        every = checked_count(every, "every", least=1)
+        if self._turns is not None:
+            self._turns.set(every, self._turns.wait)  # the last turn has paid for that wait
+        elif every > 1:
+            self._turns = Turns(every)
+
+    def resume(self, calls: int) -> None:
+        """Puts the turns of `every` where they are after this many training calls."""
+        calls = checked_count(calls, "calls", least=0)
+        if self._turns is not None:
+            self._turns = Turns(self.every, -calls % self.every)
 
     @property
     def bounds(self) -> dict[str, tuple[float, float] | None]:
@@ -94,21 +120,28 @@ class FrameRegularizer(Regularizer):
 
     def __call__(self) -> Tensor:
         """`strength` times the weighted sum of the layers' R."""
-        if self._split is not None:
-            return self._split.evaluate(self._weights(), self._factor())
-        return evaluate(self._job, self._weights(), self._factor())
+        if self._turns is None or not self._turns.thins:
+            return self._total(self._factor())
+        self._watched().check()
+        return self._times_strength(self._turns.term(self._total, self._sites))
 
     def per_layer(self) -> Tensor:
         """Each layer's R, unweighted and differentiable; at its own scale if its bounds follow it.
 
-        It is not split among a group's ranks.
+        It is computed at each call, whatever `every` is, and not split among a group's ranks.
         """
         return evaluate(self._job.by_layer(), self._weights())
 
+    def _total(self, strength: float | Tensor = 1.0) -> Tensor:
+        if self._split is not None:
+            return self._split.evaluate(self._weights(), strength)
+        return evaluate(self._job, self._weights(), strength)
+
     def _settings(self) -> str:
         job = self._job
+        first = super()._settings() + (f", every={self.every}" if self.every > 1 else "")
         ranks = f", split among {len(self._split.assignments)} ranks" if self._split else ""
-        return f"{super()._settings()}, weighting={job.output!r}, backend={job.backend!r}{ranks}"
+        return f"{first}, weighting={job.output!r}, backend={job.backend!r}{ranks}"
 
     def _describe(self, index: int) -> str:
         spec = self._job.specs[index]

@@ -12,10 +12,13 @@ from frame_kernels.core.geometry import Geometry
 from frame_kernels.core.job import Bounds, Job, LayerSpec
 from frame_kernels.model.layer import Layer
 from frame_kernels.model.watch import Watch
+from frame_kernels.regularizers.turns import Turns
 from frame_kernels.runtime.ranks import Split
 
-FORMAT = 3  # 2 has no watch and fewer fields in a layer; `migration` opens 1
-_KINDS = {kind.__name__: kind for kind in (Geometry, Bounds, LayerSpec, Job, Layer, Split, Watch)}
+FORMAT = 4  # 3 has no turns; 2 also no watch, and fewer fields in a layer; `migration` opens 1
+_KINDS = {
+    kind.__name__: kind for kind in (Geometry, Bounds, LayerSpec, Job, Layer, Split, Turns, Watch)
+}
 
 
 def regularizer(name: str) -> object:
