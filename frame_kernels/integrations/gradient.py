@@ -12,15 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from frame_kernels.regularizers.base import Regularizer
+from frame_kernels.regularizers.frame import FrameRegularizer
 
 GivenRegularizer = Regularizer | Callable[[nn.Module], Regularizer]
 """A regularizer, or what builds one from the model."""
 
 
 def regularizer_for(
-    model: nn.Module, given: GivenRegularizer, optimizers: Iterable[Any]
+    model: nn.Module, given: GivenRegularizer, optimizers: Iterable[Any], steps: int
 ) -> Regularizer:
-    """Built if need be, and checked against the optimizers."""
+    """Built if need be, checked against the optimizers, and resumed after `steps` of theirs."""
     is_factory = callable(given) and not isinstance(given, (Regularizer, nn.Module))
     regularizer = given(model) if is_factory else given  # type: ignore[call-arg]
     if not isinstance(regularizer, Regularizer):
@@ -33,13 +34,23 @@ def regularizer_for(
             "group= needs DDP to average the penalty's gradient, which is added after that here; "
             "leave it out."
         )
-    held = [parameter for optimizer in optimizers for parameter in _trained_by(optimizer)]
-    if (trained := _trained_sources(regularizer)) and trained.isdisjoint(map(id, held)):
+    if _trained_sources(regularizer) and not any(_trains(x, regularizer) for x in optimizers):
         raise ValueError(
             "no optimizer holds a weight that the regularizer covers; build it from the model that "
             "is trained. With DeepSpeed, add regularizer() to the loss instead."
         )
+    if isinstance(regularizer, FrameRegularizer):
+        regularizer.resume(steps)
     return regularizer
+
+
+def refuse_shared_turns(regularizer: Regularizer, optimizers: Iterable[Any]) -> None:
+    thins = isinstance(regularizer, FrameRegularizer) and regularizer.every > 1
+    if thins and sum(_trains(optimizer, regularizer) for optimizer in optimizers) > 1:
+        raise ValueError(
+            "with every= above 1, one optimizer could take all the turns; give each a callback "
+            "and a regularizer of its own layers."
+        )
 
 
 def add_gradient(
@@ -51,7 +62,7 @@ def add_gradient(
     """
     parameters = _trained_by(optimizer)
     skipped = all(parameter.grad is None for parameter in parameters)
-    if skipped or _trained_sources(regularizer).isdisjoint(map(id, parameters)):
+    if skipped or not _trains(optimizer, regularizer):
         return None
     with torch.enable_grad():
         penalty = regularizer()
@@ -66,6 +77,10 @@ def add_gradient(
                     parameter.grad = torch.zeros_like(parameter)
                 parameter.grad.add_(gradient)
     return penalty.detach()
+
+
+def _trains(optimizer: Any, regularizer: Regularizer) -> bool:
+    return not _trained_sources(regularizer).isdisjoint(map(id, _trained_by(optimizer)))
 
 
 def _trained_by(optimizer: Any) -> list[Tensor]:

@@ -7,7 +7,12 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy
 from torch.optim import Optimizer
 
-from frame_kernels.integrations.gradient import GivenRegularizer, add_gradient, regularizer_for
+from frame_kernels.integrations.gradient import (
+    GivenRegularizer,
+    add_gradient,
+    refuse_shared_turns,
+    regularizer_for,
+)
 from frame_kernels.model.selection import GivenBounds
 from frame_kernels.regularizers.base import Regularizer
 from frame_kernels.regularizers.frame import FrameRegularizer
@@ -33,11 +38,13 @@ class RegularizerCallback(Callback):
                 "LBFGS reads the loss, which this callback does not change; "
                 "add regularizer() to it in training_step instead."
             )
-        self.regularizer = regularizer_for(pl_module, self._given, trainer.optimizers)
+        steps = trainer.global_step // max(len(trainer.optimizers), 1)  # it counts those of all
+        self.regularizer = regularizer_for(pl_module, self._given, trainer.optimizers, steps)
 
     def on_before_optimizer_step(
         self, trainer: Trainer, pl_module: LightningModule, optimizer: Optimizer
     ) -> None:
+        refuse_shared_turns(self.regularizer, trainer.optimizers)
         # Lightning has unscaled the gradients by now, unless a fused optimizer will do it.
         scaled = getattr(optimizer, "_step_supports_amp_scaling", False)
         scaler = getattr(trainer.precision_plugin, "scaler", None) if scaled else None

@@ -53,7 +53,9 @@ class RegularizedTrainer(Trainer):
                 "added; add regularizer() to the loss in compute_loss instead."
             )
         assert self.model is not None
-        self.regularizer = regularizer_for(self.model, self._given_regularizer, [self.optimizer])
+        self.regularizer = regularizer_for(
+            self.model, self._given_regularizer, [self.optimizer], self.state.global_step
+        )
         self._regularized = self.model
 
 

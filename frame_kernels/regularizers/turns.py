@@ -52,32 +52,26 @@ class Turns:
 
     def term(self, penalty: Callable[[], Tensor], layers: Sequence[Layer]) -> Tensor:
         """The value of `penalty`, now or at the last turn, with this call's share of gradient."""
-        trained = _trained(layers)
-        if not trained or _cannot_count(trained[0].device):
+        sources = list({source: None for layer in layers for source in layer.sources()})
+        trained = [source for source in sources if source.requires_grad]
+        if not (trained and torch.is_grad_enabled()) or _cannot_count(sources[0].device):
             return penalty()
         if self._computes:
             value = penalty()
         else:
             assert self._last is not None
-            value = self._last.to(trained[0].device)
+            value = self._last.to(sources[0].device)
         result: Tensor = _Counted.apply(value, self._ticket, *trained)
         return result
 
     def count(self, value: Tensor, multiple: int) -> None:
         self._last = value.detach().clone()  # a compiled graph reuses the memory
         self._renew()
-        self.set(self.every, (multiple or self.wait or 1) - 1)
+        self.set(self.every, (multiple or self.wait) - 1)
 
     def _renew(self) -> None:
         self._serial = next(_serials)
         _unredeemed[self._serial] = self
-
-
-def _trained(layers: Sequence[Layer]) -> list[Tensor]:
-    """The parameters that this call's backward could reach, found without computing a weight."""
-    if not torch.is_grad_enabled():
-        return []
-    return list({x: None for layer in layers for x in layer.sources() if x.requires_grad})
 
 
 def _cannot_count(device: torch.device) -> bool:
@@ -141,3 +135,5 @@ for _name, _arguments, _function in [
     )
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(f"frame_kernels::{_name}", _fake, lib=_library)
+# A traced ``torch.autograd.grad`` does not ask for the ticket's gradient.
+torch.fx.has_side_effect(torch.ops.frame_kernels.redeem.default)

@@ -3,6 +3,7 @@
 import copy
 import os
 import tempfile
+from functools import partial
 from unittest import mock
 
 import torch
@@ -33,8 +34,8 @@ class Model(nn.Module):
         return {"loss": x.float().square().mean()}
 
 
-def regularize(model):
-    return fk.FrameRegularizer(model, (1, 2), strength=0.5, weighting="sum")
+def regularize(model, strength=0.5, every=1):
+    return fk.FrameRegularizer(model, (1, 2), strength=strength, every=every, weighting="sum")
 
 
 def check_step(train, reentrant=False, clip=0.0, tolerance=1e-5, **options):
@@ -48,6 +49,23 @@ def check_step(train, reentrant=False, clip=0.0, tolerance=1e-5, **options):
     moved = parameters_to_vector(start.parameters()) - parameters_to_vector(model.parameters())
     assert error(moved, wanted) < tolerance
     assert error(torch.as_tensor(logged), regularize(start)()) < 1e-5
+
+
+def check_every(train, **options):
+    """The optimizer's steps are counted, and not the three batches of each."""
+    model = Model()
+    alone, x = copy.deepcopy(model), torch.randn(SAMPLES, 4) / 4
+    optimizer = torch.optim.SGD(alone.parameters(), 1)
+    for multiple in (3, 0, 0, 3):
+        optimizer.zero_grad()
+        penalty = regularize(alone, 0.01)()
+        (alone(x)["loss"] + multiple * penalty).backward()
+        optimizer.step()
+    regularizer = partial(regularize, strength=0.01, every=3)
+    logged = train(model, x, 0.0, regularizer=regularizer, steps=4, **options)
+    weights = parameters_to_vector(model.parameters())
+    assert error(weights, parameters_to_vector(alone.parameters())) < 1e-5
+    assert error(torch.as_tensor(logged), penalty) < 1e-5
 
 
 def check_constraint(train):
@@ -85,7 +103,16 @@ def as_launched():
 
 
 def with_lightning(
-    model, x, clip, *, regularizer=regularize, optimizer=None, scaler=False, bounds=None
+    model,
+    x,
+    clip,
+    *,
+    regularizer=regularize,
+    optimizer=None,
+    scaler=False,
+    bounds=None,
+    steps=1,
+    resumed=False,
 ):
     import lightning
     from lightning.pytorch.plugins import MixedPrecision
@@ -103,7 +130,8 @@ def with_lightning(
     module = Module()
     module.model = model
     half = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=64))
-    with as_launched():
+
+    def fitted(steps, checkpoint=None):
         trainer = lightning.Trainer(
             callbacks=[ConstraintCallback(bounds) if bounds else RegularizerCallback(regularizer)],
             accelerator="cpu",
@@ -114,17 +142,35 @@ def with_lightning(
             plugins=[half] if scaler else None,
             accumulate_grad_batches=3,
             gradient_clip_val=clip or None,
-            max_steps=1,
+            max_epochs=steps,
             logger=False,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
         )
-        trainer.fit(module, DataLoader(x, batch_size=SAMPLES // 3 // ranks()))
-    return trainer.callback_metrics.get("penalty")
+        batches = DataLoader(x, batch_size=SAMPLES // 3 // ranks())
+        trainer.fit(module, batches, ckpt_path=checkpoint)
+        return trainer
+
+    with as_launched(), tempfile.TemporaryDirectory() as folder:
+        checkpoint = f"{folder}/first.ckpt" if resumed else None
+        if resumed:
+            fitted(1).save_checkpoint(checkpoint)
+        return fitted(steps, checkpoint).callback_metrics.get("penalty")
 
 
-def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False, bounds=None):
+def with_trainer(
+    model,
+    x,
+    clip,
+    *,
+    regularizer=None,
+    loss_is_scaled=None,
+    scaler=False,
+    bounds=None,
+    steps=1,
+    resumed=False,
+):
     from transformers import Trainer, TrainingArguments
 
     from frame_kernels.integrations.transformers import ConstraintCallback, RegularizedTrainer
@@ -145,12 +191,14 @@ def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False, bounds=No
             optim="sgd",
             learning_rate=1.0,
             max_grad_norm=clip,
-            max_steps=1,
+            lr_scheduler_type="constant",
+            max_steps=steps,
             per_device_train_batch_size=SAMPLES // 3 // ranks(),
             gradient_accumulation_steps=3,
             ddp_find_unused_parameters=not model.reentrant,
             logging_steps=1,
-            save_strategy="no",
+            save_strategy="steps" if resumed else "no",
+            save_steps=1,
             report_to="none",
             disable_tqdm=True,
         )
@@ -160,9 +208,13 @@ def with_trainer(model, x, clip, *, loss_is_scaled=None, scaler=False, bounds=No
                 model, settings, train_dataset=data, callbacks=[ConstraintCallback(bounds)]
             )
         else:
-            trainer = Mixed(model, settings, train_dataset=data, regularizer=regularize(model))
+            regularizer = regularizer or regularize(model)
+            trainer = Mixed(model, settings, train_dataset=data, regularizer=regularizer)
         assert settings.world_size == ranks()
         if scaler:  # accelerate makes none for the CPU
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=64)
         trainer.train()
-    return trainer.state.log_history[0].get("penalty")
+        if resumed:
+            trainer = Mixed(model, settings, train_dataset=data, regularizer=regularizer)
+            trainer.train(f"{folder}/checkpoint-1")
+    return trainer.state.log_history[steps - 1].get("penalty")

@@ -1,6 +1,7 @@
 """On one rank; tests/runtime/test_distributed.py has two."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 from tests.integrations.frameworks import (
     Model,
     check_constraint,
+    check_every,
     check_step,
     regularize,
     with_lightning,
@@ -29,6 +31,24 @@ def test_once_a_step_and_before_clipping(train, clip):
 @pytest.mark.parametrize("train", [with_lightning, with_trainer])
 def test_the_constraint_steps_once_after_the_optimizer(train):
     check_constraint(train)
+
+
+@pytest.mark.parametrize("train", [with_lightning, with_trainer])
+def test_every_keeps_its_turns_after_a_checkpoint(train):
+    check_every(train, resumed=True)
+
+
+def test_two_optimizers_cannot_share_turns():
+    from frame_kernels.integrations.lightning import RegularizerCallback
+
+    model, callback = Model(), RegularizerCallback()
+    optimizers = [torch.optim.SGD(layer.parameters()) for layer in model.children()]
+    trainer = SimpleNamespace(optimizers=optimizers, global_step=0, precision_plugin=None)
+    callback.on_train_start(trainer, model)
+    callback.on_before_optimizer_step(trainer, model, optimizers[0])
+    callback.regularizer.every = 2
+    with pytest.raises(ValueError, match="one optimizer could take all the turns"):
+        callback.on_before_optimizer_step(trainer, model, optimizers[0])
 
 
 def test_the_constraints_callback_refuses_bad_arguments_at_once():

@@ -74,6 +74,16 @@ def test_a_new_pickle_names_no_class_of_ours_and_computes_the_same(name):
     assert make.outcome(again) == make.outcome(model)
 
 
+def test_an_old_pickle_takes_every_and_keeps_it():
+    regularizer = opened("frame").regularizer
+    assert regularizer.every == 1
+    regularizer.every = 4
+    regularizer().backward()
+    data = pickle.dumps(regularizer)
+    assert b"regularizers.turns" not in data
+    assert pickle.loads(data).every == 4
+
+
 @pytest.mark.parametrize("name", subclasses.KINDS)
 def test_a_subclass_that_stores_itself_in_its_own_way(name):
     old = torch.load(STORED / "subclasses.pt", weights_only=False)[name]

@@ -16,6 +16,7 @@ from tests.networks import (
     SCALAR_CODE,
     Network,
     batch,
+    gradients,
     gradients_of,
     task_loss,
 )
@@ -69,6 +70,35 @@ def test_training_step_with_inductor(device):
         compiled().backward()
     called = [event.name for event in profile.events() if event.name.startswith("frame_kernels")]
     assert called == ["frame_kernels::penalty", "frame_kernels::gradient"]
+
+
+def test_every_makes_two_graphs_and_one_has_no_penalty(device):
+    model = Network().double().to(device)
+    both = [fk.FrameRegularizer(model, every=2, layers="head") for _ in range(2)]
+    compiled = torch.compile(lambda: both[0](), fullgraph=True, options=SCALAR_CODE)
+    for step, (every, is_turn) in enumerate([(2, 1), (2, 0), (3, 1), (5, 0), (2, 0), (4, 1)]):
+        for regularizer in both:
+            regularizer.every, regularizer.strength = every, 1 + step
+        model.head.weight.data.add_(0.1)
+        with no_recompile(step > 1):
+            compiled().item()
+            with torch.autograd.profiler.profile() as profile:
+                value = compiled()
+        assert [x.name for x in profile.function_events].count("frame_kernels::penalty") == is_turn
+        value.backward()
+        assert (model.head.weight.grad is not None) == is_turn
+        found, wanted = gradients(model), both[1]()
+        torch.testing.assert_close(found, gradients_of(model, wanted), rtol=1e-12, atol=1e-12)
+        assert error(value, wanted) < 1e-12
+
+
+@pytest.mark.oldest
+def test_every_counts_a_backward_that_is_traced_too(device):
+    attention = nn.MultiheadAttention(3, 1).to(device)  # whose layers share a parameter
+    regularizer, weight = fk.FrameRegularizer(attention, every=2), attention.in_proj_weight
+    step = traced(lambda: torch.autograd.grad(0 * weight.sum() + regularizer(), weight))
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        assert [step()[0].any() for _ in range(3)] == [True, False, True]
 
 
 def test_inductor_keeps_the_layout_of_a_computed_weight(device):

@@ -8,6 +8,7 @@ import pickle
 import sys
 import weakref
 from concurrent.futures import FIRST_EXCEPTION, ProcessPoolExecutor, wait
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -162,6 +163,59 @@ def test_ddp(pair, split, place, options, selection):
     pair.run(check_ddp, split, place, options, selection)
 
 
+def check_turns(wrapped, alone, regularizer, objective, gradients_in, done=0):
+    """Two pieces to a step, so that turns fall on the one that is averaged and on the other."""
+    x = batch(next(alone.parameters()).device).double()
+    task, penalty = gradients_of(alone, alone(x)), gradients_of(alone, regularize(alone)())
+    regularizer.resume(done)
+    # With static_graph, DDP's first step cannot be under no_sync.
+    for pieces in (1, 2, 2, 2):
+        for piece in range(pieces):
+            skips = piece < pieces - 1 and hasattr(wrapped, "no_sync")
+            with wrapped.no_sync() if skips else nullcontext():
+                loss = objective(own_half(x))
+                loss.backward()
+        turns = sum(call % 3 == 0 for call in range(done, done + pieces))
+        done += pieces
+        assert error(gradients_in(wrapped), pieces * task + 3 * turns * penalty) < 1e-12
+        assert error(loss, alone(own_half(x)) + regularize(alone)()) < 1e-12
+        wrapped.zero_grad()
+
+
+def check_ddp_with_every(device, split, place, options, done):
+    alone = Objective(device)
+    wrapped = DistributedDataParallel(copy.deepcopy(alone), bucket_cap_mb=1e-4, **options)
+    regularizer = regularize(wrapped, every=3, group=dist.group.WORLD if split else None)
+    term = regularizer
+    if place == "compiled":
+        torch.compiler.reset()
+        term = torch.compile(regularizer, fullgraph=True, backend="aot_eager")
+
+    def objective(x):
+        if split or dist.get_rank() == 0:
+            term().item()
+        return wrapped(x, term) if place == "inside" else wrapped(x) + term()
+
+    check_turns(wrapped, alone, regularizer, objective, gradients, done)
+
+
+@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
+@pytest.mark.parametrize(
+    ("place", "options", "done"),
+    [
+        ("after", {}, 0),
+        ("compiled", {}, 0),
+        ("after", {"gradient_as_bucket_view": True}, 0),
+        ("inside", {"find_unused_parameters": True}, 0),
+        ("inside", {"static_graph": True}, 0),
+        ("inside", {"static_graph": True}, 1),
+    ],
+    ids=str,
+)
+def test_ddp_with_every(pair, split, place, options, done):
+    pair.run(check_ddp_with_every, split, place, options, done)
+
+
 def check_split(device):
     model = Objective(device)
     model.regularizer = regularize(model, group=dist.group.WORLD)
@@ -243,6 +297,30 @@ def test_fsdp(sharding_pair, order, reshard):
 @pytest.mark.parametrize("kind", COMPUTED)
 def test_fsdp_with_computed_weights(sharding_pair, kind):
     sharding_pair.run(check_fsdp, "before", True, kind)
+
+
+def check_fsdp_with_every(device, place):
+    alone, model = Objective(device), Objective(device)
+    for each in (alone, model):
+        COMPUTED["tanh"](each.head)
+    model.regularizer = regularize(shard(model), every=3)
+
+    def term():
+        return model.regularizer()
+
+    if place == "compiled":
+        term = torch.compile(term, backend="aot_eager")
+
+    def objective(x):
+        term().item()
+        return model(x, term) if place == "inside" else model(x) + term()
+
+    check_turns(model, alone, model.regularizer, objective, whole_gradients)
+
+
+@pytest.mark.parametrize("place", ["after", "inside", "compiled"])
+def test_fsdp_with_every(sharding_pair, place):
+    sharding_pair.run(check_fsdp_with_every, place)
 
 
 def check_fsdp_mixed_precision(device):
@@ -351,6 +429,7 @@ def check_framework(_, train):
     for reentrant in (False, True):
         frameworks.check_step(train, reentrant, clip=0.1)
     frameworks.check_constraint(train)
+    frameworks.check_every(train)
     if train is frameworks.with_lightning:
         with pytest.raises(ValueError, match="group= needs DDP"):
             frameworks.check_step(train, regularizer=partial(regularize, group=dist.group.WORLD))
