@@ -47,7 +47,7 @@ class Turns:
         self._computes = wait == 0 or self._last is None
         with torch.inference_mode(False):
             fields = [self._serial, 0 if wait else every]  # the second multiplies the gradient
-            # A compiler keeps the operator that redeems it only for the sake of its gradient.
+            # A compiled backward holds only what leads to a gradient, so the ticket asks for one.
             self._ticket = torch.tensor(fields, dtype=torch.float64, device="cpu").requires_grad_()
 
     def term(self, penalty: Callable[[], Tensor], layers: Sequence[Layer]) -> Tensor:
