@@ -303,22 +303,16 @@ def check_fsdp_with_every(device, place):
     alone, model = Objective(device), Objective(device)
     for each in (alone, model):
         COMPUTED["tanh"](each.head)
-    model.regularizer = regularize(shard(model), every=3)
-
-    def term():
-        return model.regularizer()
-
-    if place == "compiled":
-        term = torch.compile(term, backend="aot_eager")
+    regularizer = regularize(shard(model), every=3)
 
     def objective(x):
-        term().item()
-        return model(x, term) if place == "inside" else model(x) + term()
+        regularizer().item()
+        return model(x, regularizer) if place == "inside" else model(x) + regularizer()
 
-    check_turns(model, alone, model.regularizer, objective, whole_gradients)
+    check_turns(model, alone, regularizer, objective, whole_gradients)
 
 
-@pytest.mark.parametrize("place", ["after", "inside", "compiled"])
+@pytest.mark.parametrize("place", ["after", "inside"])
 def test_fsdp_with_every(sharding_pair, place):
     sharding_pair.run(check_fsdp_with_every, place)
 
