@@ -50,7 +50,7 @@ struct Call {
   char* workspace;
   int threads;  // the most that the workspace has room for
   char* signs;  // if any: of the only layer, kept by a call with no gradient for one that has one
-  bool (*interrupted)();  // for the calling thread to ask now and then
+  bool (*interrupted)();  // if any: for the calling thread to ask now and then
 };
 
 struct Build {

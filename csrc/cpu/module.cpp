@@ -77,7 +77,8 @@ class Kernel {
   Index sign_bytes() const { return build->sign_bytes(problem); }
 
   void run(const std::vector<std::uintptr_t>& weights, const std::array<std::uintptr_t, 5>& buffers,
-           double strength, std::uintptr_t memory, int threads, std::uintptr_t signs) const {
+           double strength, std::uintptr_t memory, int threads, std::uintptr_t signs,
+           bool main_thread) const {
     if (weights.size() != order.size()) throw py::value_error("expected one weight per layer");
     {
       const py::gil_scoped_release unlocked;
@@ -85,7 +86,7 @@ class Kernel {
       prefer_huge_pages(memory, workspace(threads));
       build->run(problem,
                  {weights.data(), buffers.data(), strength, reinterpret_cast<char*>(memory),
-                  threads, reinterpret_cast<char*>(signs), interrupted});
+                  threads, reinterpret_cast<char*>(signs), main_thread ? interrupted : nullptr});
     }
     if (PyErr_Occurred()) throw py::error_already_set();
   }

@@ -135,6 +135,7 @@ class Integers : Blocks<Real> {
       for (int v = 0; v < vectors.value; ++v) {
         V norm;
         for (Index l = 0; l < N; ++l) norm[l] = __builtin_sqrtf(squares[v][l]);
+        norm = largest[v] < 1e-15f ? 16 * largest[v] : norm;  // where squares may have underflowed
         scales[v] =
             scale_for(norm / NORM, largest[v], units_at(point, piece) + b * block + lane + v * N);
       }
@@ -216,7 +217,7 @@ class Integers : Blocks<Real> {
   static constexpr Index SPAN = 256;  // the rows of one gradient product
   // Rounding adds at most 8 to a piece's norm, and 128 to a span's sum of magnitudes. Two such
   // norms then multiply to less than 2^31, and so does such a sum with the largest integer.
-  static constexpr Real LARGEST = 32767, NORM = 46300, SUM = 65300;
+  static constexpr Real TOP = 32767, NORM = 46300, SUM = 65300;
 
   template <class Body>
   static FK_INLINE void with_lanes(Index lanes, Body body) {
@@ -227,7 +228,7 @@ class Integers : Blocks<Real> {
 
   // Stores the unit, and returns its inverse. A NaN in `least` reaches the unit, and so the result.
   static FK_INLINE V scale_for(V least, V largest, Real* to) {
-    const V unit = larger(least, largest / LARGEST);
+    const V unit = larger(least, largest / TOP);
     store(to, unit);
     return unit > std::numeric_limits<Real>::min() ? 1 / unit : V{};
   }

@@ -78,6 +78,7 @@ def prepare(plan: Plan) -> Launch:
             workspace.data_ptr(),
             threads,
             signs[0].data_ptr() if signs else 0,
+            threading.current_thread() is threading.main_thread(),  # which alone handles signals
         )
         if workspace.numel() <= _KEPT_WORKSPACE * math.ceil(threads / 8):
             _local.workspace = workspace

@@ -1,9 +1,9 @@
 """Leaves a kernel's long layers to torch's FFT, whose cost is n log n in the taps."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from frame_kernels.backends import cpu, cpu_methods
@@ -32,12 +32,15 @@ def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
     long = sorted(set(range(len(plan.layers))) - set(short))
     if not long:
         return kernel
-    places = torch.tensor(short, device=plan.device)
+    # Slices, since a tensor of indices would have to be uploaded, and to outlive any CUDA graph.
+    gaps = enumerate(itertools.pairwise([-1, *long, len(plan.layers)]))
+    runs = [(slice(a + 1, b), slice(a + 1 - n, b - n)) for n, (a, b) in gaps if a + 1 < b]
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
         penalties = buffers.penalties.new_empty(len(short))
         kernel([weights[index] for index in short], buffers._replace(penalties=penalties), strength)
-        buffers.penalties.index_copy_(0, places, penalties)
+        for place, own in runs:
+            buffers.penalties[place] = penalties[own]
         add_layers(plan, long, weights, buffers, strength)
 
     return launch

@@ -18,6 +18,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from frame_kernels.core.graphs import is_capturing
 from frame_kernels.core.torch_internals import is_transforming
 from frame_kernels.model.layer import Layer
 
@@ -76,10 +77,7 @@ class Turns:
 
 def _cannot_count(device: torch.device) -> bool:
     """Whether this call is being recorded, to be run without the Python that counts."""
-    if is_transforming():
-        return True
-    is_eager_gpu = device.type == "cuda" and not torch.compiler.is_compiling()
-    return is_eager_gpu and torch.cuda.is_current_stream_capturing()
+    return is_transforming() or (not torch.compiler.is_compiling() and is_capturing(device))
 
 
 class _Counted(torch.autograd.Function):

@@ -64,7 +64,7 @@ class Program:
         return buffers.gradient
 
     def step(self, weights: Sequence[Tensor], strength: float, factors: Tensor | None) -> Tensor:
-        """In the form "step": writes the weights, and returns their R before that."""
+        """In the form "step": writes the weights, and with no `factors` returns their earlier R."""
         buffers = self.plan.buffers(False, factors)
         torch.autograd.graph.increment_version(weights)  # first, as an interrupt may end it early
         self.launch(weights, buffers, strength)

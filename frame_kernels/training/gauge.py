@@ -51,7 +51,8 @@ class Gauge:
         shape = (bank.groups, self.waves.count, ends, bank.rows)
         start = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         self.start = (start / _norm(start)).to(weight.device)
-        self.vectors, self.previous = self.start, torch.zeros_like(self.start)
+        # These three are written in place, so that a CUDA graph carries them from step to step.
+        self.vectors, self.previous = self.start.clone(), torch.zeros_like(self.start)
         self.sums = weight.new_zeros(2, bank.groups)  # the pull in a step that holds the ends still
         self._measure(weight, _FIRST_ITERATIONS)
 
@@ -66,11 +67,11 @@ class Gauge:
         if steps and self.waves.taps:
             summand = self.excess.clamp(-_FASTEST_RELEASE, _FASTEST_GRIP) / steps
             sums = (self.sums + summand).clamp_(min=0).clamp_(max=share * steady_passes)
-            self.steady = self.sums = sums.nan_to_num_(0)
+            self.steady = self.sums.copy_(sums.nan_to_num_(0))
         passes = self._pulls(1) / share
         speed = (self.excess - before).abs_() / max(steps, 1)
         leisure = (_SLACK - self.excess) / speed
-        return torch.stack([self.excess.max(), passes.max(), leisure.min()])
+        return torch.stack([self.excess.max(), passes.max(), leisure.min()]).nan_to_num_(0)
 
     def factors(self, passes: int, steps: int) -> Tensor:
         """``[2, rows]``: the a and b for each pass of each step. They are 0 while it is inside.
@@ -133,7 +134,8 @@ class Gauge:
             # No direction may die out, and a run that diverged may go on from a checkpoint.
             fresh = 1e-4 * most.nan_to_num(0, 0).clamp_(min=1e-8 * self.bounds.upper) * self.start
             size = _norm(ahead := ahead.nan_to_num_(0, 0, 0) + fresh)
-            self.vectors, self.previous = ahead / size, self.vectors / size
+            torch.div(self.vectors, size, out=self.previous)
+            torch.div(ahead, size, out=self.vectors)
         return torch.stack([least, most]).flatten(1)
 
     def _gram(self, x: Tensor) -> Callable[[Tensor], Tensor]:

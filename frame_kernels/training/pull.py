@@ -38,13 +38,18 @@ class Pull(ABC):
         works = [work(bank) for bank in banks]
         self._ends = [bisect.bisect(works, own) for own in works]  # layers of one size go together
         self._readings: dict[int, Readings] = defaultdict(Readings)
+        self._steps = 0
 
     def check(self, weights: Sequence[Tensor]) -> None:
         prepare(self._job, weights)
 
-    @abstractmethod
     def __call__(self, weights: list[Tensor]) -> int:
         """Returns the number of passes."""
+        self._steps += 1
+        return self._step(weights)
+
+    @abstractmethod
+    def _step(self, weights: list[Tensor]) -> int: ...
 
     def _pass(
         self,

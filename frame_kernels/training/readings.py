@@ -5,26 +5,32 @@ from collections import deque
 import torch
 from torch import Tensor
 
-_LAG = 4  # a fixed number, not whatever has arrived, so that ranks decide alike
+from frame_kernels.core.graphs import is_capturing
+
+_LAG = 4  # steps; a fixed number, not whatever has arrived, so that ranks decide alike
 
 
 class Readings:
-    """Of one quantity. On the CPU a reading is of now; elsewhere, of `_LAG` readings ago."""
+    """Of one quantity. On the CPU a reading is due at once; elsewhere, `_LAG` steps later."""
 
     def __init__(self) -> None:
-        self._queue: deque[tuple[Tensor, torch.Event | None]] = deque()
-        self._latest: list[float] | None = None
+        self._queue: deque[tuple[int, Tensor, torch.Event | None]] = deque()
+        self._latest: list[float] = []
 
-    def exchange(self, values: Tensor) -> list[float] | None:
-        """Takes a vector, and gives the latest that is due, if there has been one."""
-        if values.is_cuda and torch.cuda.is_current_stream_capturing():
+    def exchange(self, values: Tensor, step: int) -> list[float]:
+        """Takes a vector, and gives the `latest`."""
+        if is_capturing(values.device):
             return self._latest
         copy, copied = values.to("cpu", non_blocking=True), None
         if not values.is_cpu:
             copied = torch.accelerator.current_stream(values.device).record_event()
-        self._queue.append((copy, copied))
-        if len(self._queue) > lag_on(values.device):
-            copy, copied = self._queue.popleft()
+        self._queue.append((step + lag_on(values.device), copy, copied))
+        return self.latest(step)
+
+    def latest(self, step: int) -> list[float]:
+        """That is due; empty if none has been."""
+        while self._queue and self._queue[0][0] <= step:
+            _, copy, copied = self._queue.popleft()
             if copied is not None:
                 copied.synchronize()
             self._latest = copy.tolist()

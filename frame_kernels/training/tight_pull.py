@@ -32,7 +32,7 @@ class TightPull(Pull):
     _undoings: Sequence[Tensor] = ()  # each kernel before its last correction, less after
     _calm = _CALM
 
-    def __call__(self, weights: list[Tensor]) -> int:
+    def _step(self, weights: list[Tensor]) -> int:
         kernels = [x for x, bank in zip(weights, self._banks, strict=True) if bank.tap_count > 1]
         before, self._undoings = list(self._undoings), ()  # an interrupt leaves none
         if before:
@@ -57,7 +57,8 @@ class TightPull(Pull):
             else:
                 distances, passes = self._pass(weights, count, strength=_LONG), passes + 2
                 self._pass(weights, count)
-            if not self._passes and (read := self._readings[passes].exchange(distances)):
+            if not self._passes:
+                read = self._readings[passes].exchange(distances, self._steps)
                 # A late reading may be of more layers or of fewer. The rest need the pass.
                 read = read[:count] + [math.inf] * (count - len(read))
                 count = self._covering(map(_is_far, self._banks, self._bounds, read))

@@ -1,12 +1,13 @@
 """Pulls the ends of each spectrum back into wide bounds, as hard as its gauge says."""
 
-import itertools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from frame_kernels.core.graphs import is_capturing
 from frame_kernels.training.gauge import Gauge, Reading
 from frame_kernels.training.pull import Pull, work
 
@@ -18,22 +19,27 @@ _LONGEST_WAIT = 8  # steps from one look to the next
 _COSTLY = 2e9  # multiplications in a pass, from which looks are worth saving
 
 
+class _Orders(NamedTuple):
+    """What a look has decided. They change together, also under an interrupt."""
+
+    factors: Sequence[Tensor] = ()
+    passes: Sequence[int] = ()  # of each layer
+    step: int = 0  # of the look
+    wait: int = 1  # steps until the next
+
+
 class WidePull(Pull):
     """For matrices alone, or for kernels alone."""
 
     _gauges: Sequence[Gauge] = ()
-    _factors: Sequence[Tensor] = ()
-    _counts: Sequence[int] = ()  # of each layer's passes
-    _wait, _waited = 1, 0
+    _orders = _Orders()
 
-    def __call__(self, weights: list[Tensor]) -> int:
-        self._waited += 1
-        if self._waited < self._wait:
+    def _step(self, weights: list[Tensor]) -> int:
+        if self._rests(weights[0].device):
             return self._run(weights)
-        passes = 0
+        passes, count = 0, len(weights)
         with torch.autocast(weights[0].device.type, enabled=False):
             self._gauges = self._gauges or list(map(Gauge, self._banks, self._bounds, weights))
-            count = len(weights)
             for look in range(1 if self._passes else _MOST_LOOKS):
                 excesses = self._look(weights[:count], look)
                 passes += self._run(weights)
@@ -42,28 +48,38 @@ class WidePull(Pull):
                     break
         return passes
 
+    def _rests(self, device: torch.device) -> bool:
+        """A reading that comes late may cut the wait short."""
+        waited = self._steps - self._orders.step
+        if waited >= self._orders.wait or is_capturing(device):
+            return False
+        return all(waited < x.leisure for x in _split(self._readings[0].latest(self._steps)))
+
     def _look(self, weights: list[Tensor], look: int) -> list[float]:
-        """Sets the passes up to the next look, and returns each layer's excess."""
-        steps, most = 0 if look else self._waited, self._passes or _MOST_PASSES
+        """Gives new orders, and returns each layer's excess."""
+        steps, most = self._steps - self._orders.step, self._passes or _MOST_PASSES
         gauges, has_taps = self._gauges[: len(weights)], self._banks[0].tap_count > 1
         steady = self._passes or _STEADY_PASSES
         values = torch.cat([x.look(w, steps, steady) for x, w in zip(gauges, weights, strict=True)])
-        read = None if self._passes else self._readings[look].exchange(values.nan_to_num(0))
+        read = [] if self._passes else self._readings[look].exchange(values, self._steps)
         # A late reading may be of more layers or of fewer, and the first ones are yet to come.
-        readings = [Reading(*read[i : i + 3]) for i in range(0, len(read), 3)] if read else []
-        readings = (readings + [Reading(0, most, 0)] * len(gauges))[: len(gauges)]
+        readings = (_split(read) + [Reading(0, most, 0)] * len(gauges))[: len(gauges)]
         # One pass takes a matrix's ends just where they belong.
         needs = [max(1, math.ceil(min(x.passes, most))) if has_taps else 1 for x in readings]
-        backwards = list(itertools.accumulate(reversed(needs), max))
-        self._counts = [backwards[-1 - i] for i in map(self._ends.index, self._ends[: len(needs)])]
+        passes = [max(needs[self._ends.index(end) :]) for end in self._ends[: len(needs)]]
         saves = has_taps and not look and sum(map(work, self._banks)) > _COSTLY
         leisure = min(x.leisure for x in readings) if saves else 1
-        self._wait, self._waited = max(1, int(min(leisure, 2 * self._wait, _LONGEST_WAIT))), 0
-        pairs = zip(gauges, self._counts, strict=True)
-        self._factors = [gauge.factors(passes, self._wait) for gauge, passes in pairs]
+        wait = max(1, int(min(leisure, 2 * self._orders.wait, _LONGEST_WAIT)))
+        factors = [gauge.factors(own, wait) for gauge, own in zip(gauges, passes, strict=True)]
+        self._orders = _Orders(factors, passes, self._steps, wait)
         return [x.excess for x in readings]
 
     def _run(self, weights: list[Tensor]) -> int:
-        for done in range(self._counts[0]):
-            self._pass(weights, sum(passes > done for passes in self._counts), self._factors)
-        return self._counts[0]
+        factors, passes, *_ = self._orders
+        for done in range(passes[0]):
+            self._pass(weights, sum(own > done for own in passes), factors)
+        return passes[0]
+
+
+def _split(read: list[float]) -> list[Reading]:
+    return [Reading(*read[i : i + 3]) for i in range(0, len(read), 3)]

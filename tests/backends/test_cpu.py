@@ -105,6 +105,16 @@ def test_16_bit_products_of_extreme_weights(kind, case, rounding_build):
     assert (high[1] - exact[1]).norm() <= 5e-3 * exact[1].norm()
 
 
+def test_16_bit_sums_of_a_row_whose_squares_underflow(rounding_build):
+    weight = torch.rand(64, 256) + 1
+    weight[0] *= 1e-24
+    with precision("high"):
+        radius = fk.gram_row_sums(weight)[1]
+    torch.testing.assert_close(
+        radius.double(), fk.gram_row_sums(weight.double())[1], rtol=1e-3, atol=0
+    )
+
+
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
 def test_16_bit_products_do_not_hide_a_bad_weight(bad, rounding_build):
     case = ROUNDED_CASES[0]

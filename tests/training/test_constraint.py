@@ -1,5 +1,7 @@
+import contextlib
 import copy
 import io
+import itertools
 import math
 
 import pytest
@@ -261,7 +263,9 @@ def test_the_passes_follow_the_size_of_the_updates(bounds, lag, monkeypatch):
     assert passes[0] == passes[2] == 1 < passes[1]
 
 
-def test_a_costly_gauge_rests_while_the_ends_are_still(monkeypatch):
+@pytest.mark.parametrize("lag", [0, 4])
+def test_a_costly_gauge_rests_while_the_ends_are_still(lag, monkeypatch):
+    monkeypatch.setattr(readings, "lag_on", lambda device: lag)
     monkeypatch.setattr(wide_pull, "_COSTLY", 0)
     looks, look = [], gauge.Gauge.look
     monkeypatch.setattr(gauge.Gauge, "look", lambda *args: looks.append(None) or look(*args))
@@ -273,7 +277,26 @@ def test_a_costly_gauge_rests_while_the_ends_are_still(monkeypatch):
             constraint.step()
         assert 0.35 < finely(layer)[1] < 0.525
         counts.append(len(looks))
-    assert counts[0] < 15 < counts[1] - counts[0]
+    assert counts[0] < 18 < counts[1] - counts[0]
+
+
+@pytest.mark.parametrize("when", range(4))
+def test_an_interrupted_look_leaves_the_inside_alone(when, monkeypatch):
+    monkeypatch.setattr(wide_pull, "_COSTLY", 0)
+    model = nn.Sequential(nn.Conv1d(3, 8, 3), nn.Conv1d(4, 9, 3))
+    constraint, before = fk.FrameConstraint(model, (0, 9)), parameters_to_vector(model.parameters())
+    calls, factors = itertools.count(), gauge.Gauge.factors
+
+    def interrupted(*args):
+        if next(calls) == when:
+            raise KeyboardInterrupt
+        return factors(*args)
+
+    monkeypatch.setattr(gauge.Gauge, "factors", interrupted)
+    for _ in range(10):
+        with contextlib.suppress(KeyboardInterrupt):
+            constraint.step()
+    assert next(calls) > 4 and torch.equal(parameters_to_vector(model.parameters()), before)
 
 
 def test_it_follows_a_cast_and_refuses_a_replaced_layer():
