@@ -80,12 +80,13 @@ class Methods:
             [len(stages.after), stages.before.shape[1], len(blocks), at, *sparse]
         )
 
-    def _sparse(self, matrix: NDArray[np.float64]) -> Sequence[int]:
-        """``struct SparseRecord``."""
-        terms = np.count_nonzero(matrix, axis=1).max()
-        inputs = np.argsort(matrix == 0, axis=1, kind="stable")[:, :terms]
-        factors = np.take_along_axis(matrix, inputs, 1)
-        return len(matrix), terms, self._table.add(inputs), self._reals(factors)
+    def _sparse(self, matrix: NDArray[np.int8]) -> Sequence[int]:
+        """``struct SparseRecord``. Rows with fewer terms are filled up with zeros."""
+        outputs, inputs = np.divmod(np.flatnonzero(matrix != 0), matrix.shape[1])
+        terms = np.arange(len(outputs)) - np.searchsorted(outputs, outputs)
+        places, factors = np.zeros((2, len(matrix), terms.max() + 1))
+        places[outputs, terms], factors[outputs, terms] = inputs, matrix[outputs, inputs]
+        return *places.shape, self._table.add(places), self._reals(factors)
 
     def _reals(self, matrix: NDArray[np.float64]) -> int:
         reals = matrix.astype(np.float64 if self._real == torch.float64 else np.float32)

@@ -33,13 +33,15 @@ Matrix = NDArray[np.float64]
 class Stages(NamedTuple):
     """A matrix as ``after @ block_diag(*blocks) @ before``, of which the outer two are sparse."""
 
-    before: Matrix
+    before: NDArray[np.int8]
     blocks: list[Matrix]
-    after: Matrix
+    after: NDArray[np.int8]
 
     @classmethod
     def of(cls, matrix: Matrix) -> "Stages":
-        return cls(np.eye(matrix.shape[1]), [matrix], np.eye(len(matrix)))
+        return cls(
+            np.eye(matrix.shape[1], dtype=np.int8), [matrix], np.eye(len(matrix), dtype=np.int8)
+        )
 
     def product(self) -> Matrix:
         parts = np.split(self.before, np.cumsum([block.shape[1] for block in self.blocks])[:-1])
@@ -105,19 +107,24 @@ def _toom_cook(taps: int) -> Transform:
 def _fourier(taps: int) -> Transform:
     """Three real products per frequency: with parts c and s, cc', (c+s)(c'-s') and (c-s)(c'+s')."""
     length = 2 * taps - 1 + (taps >= _EVEN_TAPS)
-    cos, sin = np.split(np.eye(2 * (length // 2 + 1)), 2)  # each picks its parts
-    real, inner = np.delete(cos, slice(1, taps), 0), slice(1, taps)
-    cos, sin = cos[inner], sin[inner]
-    combine = np.concatenate([real, cos, cos + sin, cos - sin])
-    separate = np.concatenate([real, 4 * cos, -cos - sin, sin - cos]) / length
     evaluate = _cosines_and_sines(np.arange(taps) - taps // 2, length)  # a shift changes no product
-    spread = _cosines_and_sines(np.arange(1 - taps, taps), length)
-    own, plus, minus = np.split(np.arange(len(combine)), [length - len(cos), length])
+    real, cos, sin = _parts(evaluate.after, taps)
+    combined = np.concatenate([real, cos, cos + sin, cos - sin])
+    before, blocks, after = _cosines_and_sines(np.arange(1 - taps, taps), length)
+    real, cos, sin = _parts(after, taps)
+    separated = np.concatenate([real, 4 * cos, -cos - sin, sin - cos])
+    own, plus, minus = np.split(np.arange(len(combined)), [length - len(cos), length])
     return Transform(
-        evaluate._replace(after=combine @ evaluate.after),
-        spread._replace(after=separate @ spread.after).transposed(),
+        evaluate._replace(after=combined),
+        Stages(before, [block / length for block in blocks], separated).transposed(),
         np.concatenate([own, minus, plus]),
     )
+
+
+def _parts(rows: NDArray[np.int8], taps: int) -> list[NDArray[np.int8]]:
+    """The cosines of the frequencies that have no sine, then the others' cosines and sines."""
+    cos, sin = np.split(rows, 2)
+    return [np.delete(cos, slice(1, taps), 0), cos[1:taps], sin[1:taps]]
 
 
 def _cosines_and_sines(places: NDArray[np.int64], length: int) -> Stages:
@@ -133,10 +140,11 @@ def _cosines_and_sines(places: NDArray[np.int64], length: int) -> Stages:
     for odd, wave in enumerate((np.cos, np.sin)):
         for parity in range(parities):
             sizes = np.unique(abs(places[(places % parities == parity) & (abs(places) >= odd)]))
-            before.append((abs(places) == sizes[:, None]) * np.sign(places) ** odd)
-            blocks.append(wave(2 * np.pi / length * np.outer(np.unique(taken), sizes)))
-            picks = np.zeros((2 * count, len(blocks[-1])))
+            before.append((abs(places) == sizes[:, None]) * np.sign(places).astype(np.int8) ** odd)
+            period = wave(2 * np.pi / length * np.arange(length))
+            blocks.append(period[np.outer(np.unique(taken), sizes) % length])
+            picks = np.zeros((2 * count, len(blocks[-1])), np.int8)
             signs = np.where(taken == frequencies, 1, (-1) ** (odd + parity))
             picks[odd * count + frequencies, taken] = signs
             after.append(picks)
-    return Stages(np.concatenate(before).astype(np.float64), blocks, np.concatenate(after, 1))
+    return Stages(np.concatenate(before), blocks, np.concatenate(after, 1))

@@ -13,7 +13,10 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """``left @ right`` for equal batch shapes, by the fastest operation for these sizes."""
     *batch, rows, depth = left.shape
     columns = right.shape[-1]
-    if left.is_cpu and rows > 1 and left.numel() * columns > _LONG_PRODUCT:
+    work = left.numel() * columns * (4 if left.is_complex() else 1)
+    if left.is_cpu and work > _LONG_PRODUCT and max(len(left), rows, columns) > 1:
+        if len(left) > 1:
+            return torch.cat(list(map(product, left.chunk(2), right.chunk(2))))
         if rows < columns:
             return torch.cat([product(left, half) for half in right.chunk(2, -1)], -1)
         return torch.cat([product(half, right) for half in left.chunk(2, -2)], -2)

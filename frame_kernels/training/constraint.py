@@ -166,7 +166,7 @@ class FrameConstraint:
         for index in sorted(chosen, key=lambda index: work(banks[index])):
             weight, tight = weights[index], is_tight(self._bounds[index])
             alone = is_sharded(weight) and (index,)  # one is gathered at a time
-            kind = (tight, tight or banks[index].tap_count > 1, weight.device, weight.dtype, alone)
+            kind = (tight, banks[index].tap_count > 1, weight.device, weight.dtype, alone)
             alike.setdefault(kind, []).append(index)
         pulls: list[tuple[list[int], Pull]] = []
         for indices in alike.values():

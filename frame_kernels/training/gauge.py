@@ -17,7 +17,7 @@ from frame_kernels.core.job import Bounds
 from frame_kernels.core.products import product
 from frame_kernels.training.waves import Waves
 
-_ITERATIONS, _FIRST_ITERATIONS = 2, 30
+_ITERATIONS, _MATRIX_ITERATIONS, _FIRST_ITERATIONS = 2, 4, 30  # a matrix has but one frequency
 _FINENESS, _SMALL = 4, 256
 _LEAD = 0.1  # of the spectrum's width: the part at each end that the iteration amplifies
 _DIP = 0.06  # of the mean: how far the least eigenvalue may fall between two frequencies
@@ -62,13 +62,14 @@ class Gauge:
         `sums` grows to what `steady_passes` can pull.
         """
         before = self.excess
-        self._measure(weight, _ITERATIONS)
+        self._measure(weight, _ITERATIONS if self.waves.taps else _MATRIX_ITERATIONS)
         self.steady, share = torch.zeros_like(self.sums), self.steepest.clamp(max=_SHARE)
         if steps and self.waves.taps:
             summand = self.excess.clamp(-_FASTEST_RELEASE, _FASTEST_GRIP) / steps
             sums = (self.sums + summand).clamp_(min=0).clamp_(max=share * steady_passes)
             self.steady = self.sums.copy_(sums.nan_to_num_(0))
-        passes = self._pulls(1) / share
+        # One pass takes a matrix's high end just where it belongs.
+        passes = self._pulls(1)[: 2 if self.waves.taps else 1] / share
         speed = (self.excess - before).abs_() / max(steps, 1)
         leisure = (_SLACK - self.excess) / speed
         return torch.stack([self.excess.max(), passes.max(), leisure.min()]).nan_to_num_(0)
@@ -80,8 +81,9 @@ class Gauge:
         end and lowers the high one as each needs, and is never steeper than a Newton-Schulz step's.
         """
         (lower, upper), low, high, most = self.bounds, self.low, self.high, self.most
-        pulls = self._pulls(steps) / passes
-        rise, fall = pulls.clamp_(max=self.steepest) if self.waves.taps else pulls
+        rise, fall = self._pulls(steps) / passes
+        rise = rise.minimum(self.steepest)  # or the inside would be thrown past the high end
+        fall = fall.minimum(self.steepest) if self.waves.taps else fall
         # Where the low end is far, lowering all but that would starve the layer: its mean stays.
         pivot = low.maximum(self.means.minimum(0.75 * high)) if upper > _WIDE * lower else low
         up = rise / (high - low)
@@ -111,8 +113,11 @@ class Gauge:
             return self.excess.clamp(min=0)
         present = self.excess.clamp(min=-_FASTEST_RELEASE) * (_GAIN / steps)
         pulls = (self.steady + present).clamp_(min=0)
+        if not self.bounds.lower:
+            return pulls
         # A kernel cannot move one end alone, so where the other is near, both are pulled.
-        return torch.maximum(pulls, pulls.flip(0) * (1 + self.excess / _NEAR).clamp_(0, 1))
+        other = pulls.flip(0)
+        return torch.maximum(pulls, other * (1 + self.excess / other.clamp(min=_NEAR)).clamp_(0, 1))
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
         """``[2, group]``: the least eigenvalue, or 0 if it has no bound, and the largest."""

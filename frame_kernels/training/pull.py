@@ -18,7 +18,8 @@ from frame_kernels.training.readings import Readings
 class Pull(ABC):
     """Its layers come in the order of their `work`. A pass covers the first so many.
 
-    So a small layer that needs many passes costs little, and there are few plans to keep.
+    So a small layer that needs many passes costs little, and there are few plans to keep. They are
+    matrices alone, or kernels alone.
     """
 
     def __init__(
@@ -35,6 +36,7 @@ class Pull(ABC):
         ]
         self._job = Job(tuple(specs), "layers", backend, "step")
         self._banks, self._bounds, self._passes = banks, bounds, passes
+        self._has_taps = banks[0].tap_count > 1
         works = [work(bank) for bank in banks]
         self._ends = [bisect.bisect(works, own) for own in works]  # layers of one size go together
         self._readings: dict[int, Readings] = defaultdict(Readings)

@@ -1,5 +1,6 @@
 """Pulls every eigenvalue to the middle of tight bounds."""
 
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,9 @@ _TIGHT = 1.1  # up to this B / A, every eigenvalue is pulled to the middle, whic
 _MOST_PASSES = 32
 # A kernel cannot follow most of a Newton-Schulz step, as that would widen it. A long step makes up
 # for that in the slow directions, and the usual one after it takes out the overshoot in the others.
-_LONG = 2.0
+# At 2, the pair can cycle for ever.
+_LONG = 1.5
+_STALLED = 0.98  # of the last reading's R: more passes will not help, as with a filter of zeros
 # Where the passes aim to leave the spectrum's ends, as a share of the middle. Past the tolerance of
 # `project_` it may move a depthwise layer far, and up to this work a pass costs next to nothing.
 _NEAR, _NEARER, _SLIGHT = 0.04, 0.015, 1e6
@@ -29,44 +32,48 @@ def is_tight(bounds: Bounds) -> bool:
 
 
 class TightPull(Pull):
-    _undoings: Sequence[Tensor] = ()  # each kernel before its last correction, less after
+    _undoings: Sequence[Tensor] = ()  # each weight before its last correction, less after
     _calm = _CALM
 
     def _step(self, weights: list[Tensor]) -> int:
-        kernels = [x for x, bank in zip(weights, self._banks, strict=True) if bank.tap_count > 1]
         before, self._undoings = list(self._undoings), ()  # an interrupt leaves none
         if before:
             torch._foreach_mul_(before, _REPEATED)
-            torch._foreach_sub_(kernels, before)
-            torch._foreach_add_(before, kernels)
-        elif self._calm < _CALM:
-            before = [kernel.clone() for kernel in kernels]
+            torch._foreach_sub_(weights, before)
+            torch._foreach_add_(before, weights)
+        elif self._has_taps and self._calm < _CALM:
+            before = [weight.clone() for weight in weights]
         passes = self._converge(weights)
         self._calm = self._calm + 1 if passes == 1 else 0
         if before and self._calm < _CALM:
-            torch._foreach_sub_(before, kernels)
+            torch._foreach_sub_(before, weights)
             # A run that diverged may go on from a checkpoint.
             self._undoings = [undoing.nan_to_num_(0, 0, 0) for undoing in before]
         return passes
 
     def _converge(self, weights: list[Tensor]) -> int:
         count, passes, most = len(weights), 0, self._passes or _MOST_PASSES
+        last = [math.inf] * count
         while count and passes < most:
-            if passes < 2 or passes + 1 == most:
-                distances, passes = self._pass(weights, count), passes + 1
-            else:
+            if self._has_taps and 2 <= passes < most - 1:
                 distances, passes = self._pass(weights, count, strength=_LONG), passes + 2
                 self._pass(weights, count)
+            else:
+                distances, passes = self._pass(weights, count), passes + 1
             if not self._passes:
                 read = self._readings[passes].exchange(distances, self._steps)
                 # A late reading may be of more layers or of fewer. The rest need the pass.
                 read = read[:count] + [math.inf] * (count - len(read))
-                count = self._covering(map(_is_far, self._banks, self._bounds, read))
+                layers = zip(self._banks, self._bounds, read, last, strict=False)
+                needs = itertools.starmap(_needs_more, layers)
+                count, last = self._covering(needs), read
         return passes
 
 
-def _is_far(bank: Bank, bounds: Bounds, distance: float) -> bool:
+def _needs_more(bank: Bank, bounds: Bounds, distance: float, last: float) -> bool:
     """Whether the spectrum's ends may still be far after a pass that started at this R."""
+    if distance > _STALLED * last:
+        return False
     rows, spread = bank.groups * bank.rows, distance**0.5 / bounds.middle  # a root mean square
     aim = _NEAR if work(bank) > _SLIGHT else _NEARER
     if bank.tap_count == 1:  # a matrix converges quadratically

@@ -15,6 +15,7 @@ _MOST_PASSES, _MOST_LOOKS = 16, 4  # after one look, and in one step
 # Steps that cross the whole width would otherwise wind the steady pull up without end.
 _STEADY_PASSES = 3
 _SURPRISE, _NEAR = 0.05, 0.015  # the excess at a first and at a later look that calls for another
+_STALLED = 0.98  # an excess above this at two looks: more will not help, as with a filter of zeros
 _LONGEST_WAIT = 8  # steps from one look to the next
 _COSTLY = 2e9  # multiplications in a pass, from which looks are worth saving
 
@@ -29,21 +30,22 @@ class _Orders(NamedTuple):
 
 
 class WidePull(Pull):
-    """For matrices alone, or for kernels alone."""
-
     _gauges: Sequence[Gauge] = ()
     _orders = _Orders()
 
     def _step(self, weights: list[Tensor]) -> int:
         if self._rests(weights[0].device):
             return self._run(weights)
-        passes, count = 0, len(weights)
+        passes, count, last = 0, len(weights), [0.0] * len(weights)
         with torch.autocast(weights[0].device.type, enabled=False):
             self._gauges = self._gauges or list(map(Gauge, self._banks, self._bounds, weights))
             for look in range(1 if self._passes else _MOST_LOOKS):
                 excesses = self._look(weights[:count], look)
                 passes += self._run(weights)
-                count = self._covering(x > (_NEAR if look else _SURPRISE) for x in excesses)
+                enough = _SURPRISE if self._has_taps and not look else _NEAR
+                pairs = zip(excesses, last, strict=False)
+                count = self._covering(x > enough and min(x, then) < _STALLED for x, then in pairs)
+                last = excesses
                 if not count:
                     break
         return passes
@@ -58,16 +60,14 @@ class WidePull(Pull):
     def _look(self, weights: list[Tensor], look: int) -> list[float]:
         """Gives new orders, and returns each layer's excess."""
         steps, most = self._steps - self._orders.step, self._passes or _MOST_PASSES
-        gauges, has_taps = self._gauges[: len(weights)], self._banks[0].tap_count > 1
-        steady = self._passes or _STEADY_PASSES
+        gauges, steady = self._gauges[: len(weights)], self._passes or _STEADY_PASSES
         values = torch.cat([x.look(w, steps, steady) for x, w in zip(gauges, weights, strict=True)])
         read = [] if self._passes else self._readings[look].exchange(values, self._steps)
         # A late reading may be of more layers or of fewer, and the first ones are yet to come.
         readings = (_split(read) + [Reading(0, most, 0)] * len(gauges))[: len(gauges)]
-        # One pass takes a matrix's ends just where they belong.
-        needs = [max(1, math.ceil(min(x.passes, most))) if has_taps else 1 for x in readings]
+        needs = [max(1, math.ceil(min(x.passes, most))) for x in readings]
         passes = [max(needs[self._ends.index(end) :]) for end in self._ends[: len(needs)]]
-        saves = has_taps and not look and sum(map(work, self._banks)) > _COSTLY
+        saves = self._has_taps and not look and sum(map(work, self._banks)) > _COSTLY
         leisure = min(x.leisure for x in readings) if saves else 1
         wait = max(1, int(min(leisure, 2 * self._orders.wait, _LONGEST_WAIT)))
         factors = [gauge.factors(own, wait) for gauge, own in zip(gauges, passes, strict=True)]

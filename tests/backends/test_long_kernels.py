@@ -13,7 +13,7 @@ from frame_kernels.runtime.step import step
 from tests.backends.test_oracle import bank_for, check
 from tests.backends.test_step import job_of
 from tests.conftest import Target
-from tests.oracle import Case, error
+from tests.oracle import Case, error, value_and_gradient
 
 MIXED = [Case((9, 5, 3)), Case((3, 2, 150), stride=2), Case((7, 6))]
 
@@ -105,3 +105,10 @@ def test_row_sums_keep_their_signs_within_the_budget(backend, case, monkeypatch,
         monkeypatch.setattr(module, "MEMORY_BUDGET", 10)
     monkeypatch.setattr("frame_kernels.runtime.parts._cache", {})
     assert torch.equal(*stale_and_new())
+
+
+def test_a_long_dense_kernel_keeps_the_signs_of_its_smallest_entries():
+    weight = 2e-6 * torch.randn(16, 16, 1025)
+    weight[..., 512] += torch.eye(16)
+    ours, exact = (value_and_gradient(fk.frame_penalty, x)[1] for x in (weight, weight.double()))
+    assert error(ours, exact) < 0.05

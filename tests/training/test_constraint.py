@@ -236,6 +236,31 @@ def test_a_cap_takes_a_spike_to_the_bound_and_spares_the_rest(spike):
     assert 0.8 < top < 1.01 and all(0.4 < value**2 < 0.6 for value in others)
 
 
+@pytest.mark.parametrize("size", [0, 1e-3, 0.1])
+@pytest.mark.parametrize("bounds", [(1, 1), (0.25, 0.5)], ids=str)
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_dead_row_throws_no_other_out_and_takes_few_passes(taps, bounds, size):
+    layer = nn.Conv1d(64, 32, taps)
+    constraint = fk.FrameConstraint(layer, bounds)
+    layer.weight.data[0] *= size
+    for _ in range(12):
+        constraint.step()
+        assert fk.frame_bounds(layer, 24)[1] < 1.05 * bounds[1]
+    assert constraint.passes < 32
+
+
+@pytest.mark.parametrize("taps", [1, 3])
+def test_a_tight_layer_far_from_square_under_a_push_on_one_direction(taps):
+    layer = nn.Conv1d(512, 128, taps)
+    optimizer = torch.optim.Adam(layer.parameters(), 3e-3)
+    fk.FrameConstraint(layer, (1, 1), optimizer=optimizer)
+    for _ in range(6):
+        optimizer.zero_grad()
+        (layer(torch.randn(32, 512, 3).relu()) - 1).square().mean().backward()
+        optimizer.step()
+        assert_near(fk.frame_bounds(layer, 8), (1, 1))
+
+
 @pytest.mark.parametrize("size", [2, 2.5, 6])
 def test_a_tight_step_from_far_out_keeps_the_sign(size):
     layer = nn.Linear(32, 1)

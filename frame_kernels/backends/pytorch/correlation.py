@@ -5,7 +5,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -125,31 +125,49 @@ class Fourier:
         self.length = _fast_length(2 * self.later - 1)
         if len(self.taps) > 1:
             bank = F.pad(bank, [gap for taps in self.taps[:0:-1] for gap in (0, taps - 1)])
-        values = torch.fft.rfft(bank.flatten(3), self.length)  # [group, row, column, frequency]
         self.narrow = bank.shape[1] <= _FEW_ROWS
-        self.values = values if self.narrow else values.movedim(-1, 0).contiguous()
+        self.values = self._spectra(bank.flatten(3))
 
     def gram(self) -> Tensor:
         x = self.values
         if self.narrow:
             products = torch.stack([(row.conj() * x).sum(2) for row in x.split(1, 1)], 1)
         else:
-            products = _multiply(x, x.mH).permute(1, 3, 2, 0)
-        z: Tensor = torch.fft.irfft(products, self.length)
-        return z[..., : self.later].movedim(-1, 0)
+            products = _multiply(x.movedim(-1, 0).conj(), x.permute(3, 0, 2, 1)).movedim(0, -1)
+        return self._series(products, self.later).movedim(-1, 0)
 
     def adjoint(self, factors: Tensor) -> Tensor:
         factors[0].mul_(0.5)  # lag 0 is its own mirror image
-        x, spread = self.values, torch.fft.rfft(factors.movedim(0, -1), self.length)
+        x, spread = self.values, self._spectra(factors.movedim(0, -1))
         spread = spread.conj() + spread.transpose(1, 2)
         if self.narrow:
             sums = spread[:, :, :1] * x[:, :1]
             for j in range(1, x.shape[1]):
                 sums.addcmul_(spread[:, :, j : j + 1], x[:, j : j + 1])
         else:
-            sums = _multiply(spread.movedim(-1, 0).contiguous(), x).movedim(0, -1)
-        places: Tensor = torch.fft.irfft(sums, self.length)[..., : math.prod(self.grid)]
+            sums = _multiply(spread.movedim(-1, 0), x.movedim(-1, 0)).movedim(0, -1)
+        places = self._series(sums, math.prod(self.grid))
         return places.view(*places.shape[:3], *self.grid)[tuple(map(slice, self.shape))]
+
+    def _spectra(self, series: Tensor) -> Tensor:
+        """``[group, row, column, frequency]``, laid out for the products."""
+        shape, dtype = (*series.shape[:3], self.length // 2 + 1), series.dtype.to_complex()
+        order = (0, 1, 2, 3) if self.narrow else (3, 0, 1, 2)
+        out = torch.empty_permuted(shape, order, dtype=dtype, device=series.device)
+        return self._transformed(torch.fft.rfft, series, out)
+
+    def _series(self, spectra: Tensor, size: int) -> Tensor:
+        out = spectra.new_empty(*spectra.shape[:3], size, dtype=spectra.dtype.to_real())
+        return self._transformed(torch.fft.irfft, spectra, out)
+
+    def _transformed(self, fft: Callable[..., Tensor], source: Tensor, out: Tensor) -> Tensor:
+        """On the CPU a few at a time: they stay in cache, and an interrupt need not wait."""
+        size = out.shape[3]
+        step = max(16, 4 * _CACHED_ENTRIES // self.length) if out.is_cpu else out.numel()
+        parts = zip(source.flatten(0, 2).split(step), out.view(-1, size).split(step), strict=True)
+        for part, target in parts:
+            target.copy_(fft(part, self.length)[:, :size])
+        return out
 
 
 def _is_rounded(operand: Tensor) -> bool:

@@ -48,7 +48,8 @@ def _run_layer(
 ) -> Tensor:
     """Writes the layer's row sums and its gradient or step, and returns its R."""
     distance, rows = form != "hinge", layer.rows
-    correlated = correlation(layer.bank.gather(weight.to(scratch.dtype)), scratch)
+    bank = layer.bank.gather(weight.to(scratch.dtype))
+    correlated = correlation(bank, scratch)
     given = None
     if buffers.coefficients is not None:
         given = (
@@ -86,14 +87,7 @@ def _run_layer(
     if layer.gradient_start < 0 or (buffers.gradient is None and buffers.signs is None):
         return penalty
     if not distance and len(z) > 1:
-        dead = dead_zone(z.dtype)
-        norms = diagonal.abs().sqrt_()
-        if takes_fft(layer.bank.taps):  # its noise grows with the peak, not the sum of all lags
-            peaks = sizes.amax(0)
-            pairs = 2 * torch.maximum(peaks, peaks.mT)
-        pairs.diagonal(dim1=1, dim2=2).add_(diagonal, alpha=1 + takes_fft(layer.bank.taps))
-        pairs.mul_(dead.sums).addcmul_(norms[..., None], norms[:, None], value=dead.norms)
-        z.sign_().mul_(sizes.gt_(pairs))
+        z.sign_().mul_(sizes.gt_(_dead_zone(bank, diagonal, sizes, pairs)))
     elif not distance:
         z.sign_()
     if buffers.gradient is None:
@@ -106,6 +100,23 @@ def _run_layer(
     own, slopes = (by_diagonal * scale, by_radius * scale) if given is None else given
     _differentiate(correlated, z, own, 2 * slopes if distance else slopes, layer, buffers.gradient)
     return penalty
+
+
+def _dead_zone(bank: Tensor, diagonal: Tensor, sizes: Tensor, pairs: Tensor) -> Tensor:
+    """``[group, i, j]``, in place of `pairs`: see `transforms.DeadZone`."""
+    dead, norms, by_fft = dead_zone(bank.dtype), diagonal.abs().sqrt_(), takes_fft(bank.shape[3:])
+    if by_fft:  # its noise grows with the peak, not with the sum over so many lags
+        peaks = sizes.amax(0)
+        pairs = 2 * torch.maximum(peaks, peaks.mT)
+    pairs.diagonal(dim1=1, dim2=2).add_(diagonal, alpha=1 + by_fft)
+    pairs.mul_(dead.sums).addcmul_(norms[..., None], norms[:, None], value=dead.norms)
+    if not by_fft:
+        return pairs
+    # Many true entries are that small here. Only zeros and short mantissas make exact zeros.
+    rows = bank.flatten(2)
+    bits = rows.view(torch.int32 if rows.itemsize == 4 else torch.int64)
+    coarse = (rows.abs().amin(2) == 0) | ((bits & 0xFFF).amax(2) == 0)
+    return pairs.mul_(coarse[..., None] | coarse[:, None])
 
 
 def _differentiate(
