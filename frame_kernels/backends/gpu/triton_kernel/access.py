@@ -37,9 +37,7 @@ def fields(record: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 @triton.jit
 def array(work: Work, place: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     start = (work.workspace + place.to(tl.int64) * ALIGNMENT).to(tl.pointer_type(DTYPE))
-    # A cast loses the alignment. Signs claim less than they have: Triton would give a thread 16 of
-    # them, and then 16 operands in related loads, in two requests for half a sector each.
-    return tl.multiple_of(start, 8 if tl.int8 == DTYPE else 16)
+    return tl.multiple_of(start, 16)  # a cast loses the alignment
 
 
 @triton.jit

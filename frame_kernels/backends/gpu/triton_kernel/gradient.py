@@ -22,39 +22,50 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
 
 
 @triton.jit
-def _weigh_side(
-    work: Work,
-    kept: tl.tensor,
-    lag: tl.tensor,
-    row: tl.tensor,
-    other: tl.tensor,
-    ON_DIAGONAL: tl.constexpr,
-    OPERAND: tl.constexpr,
-    SQUARES: tl.constexpr,
-) -> None:
-    padded = work.unit.padded // 16 * 16
-    slopes = of_rows(work, SLOPES, row)[:, None] + of_rows(work, SLOPES, other)[None, :]
-    scale, gain = of_rows(work, SCALES, other)[None, :], of_rows(work, GAINS, row)[:, None]
-    if SQUARES:  # the entries are those of the packed rows
-        kept = kept * scale * of_rows(work, SCALES, row)[:, None]
-    factor = kept.to(slopes.dtype) * slopes
-    if ON_DIAGONAL:
-        factor = tl.where(row[:, None] == other[None, :], of_rows(work, OWNS, row)[:, None], factor)
-    tile = array(work, work.unit.factors, OPERAND) + (work.unit.centre + lag) * padded * padded
-    tl.store(tile + (row[:, None] * padded + other[None, :]), (factor * scale * gain).to(OPERAND))
+def _of_side(work: Work, row: tl.tensor) -> tl.tuple:
+    """The rows' scales, slopes, owns and gains, in one load."""
+    arrays = of_rows(work, tl.arange(0, 4)[None, :], row[:, None])
+    even, odd = arrays.reshape(row.numel, 2, 2).split()
+    scale, own = even.split()
+    slope, gain = odd.split()
+    return scale, slope, own, gain
+
+
+@triton.jit
+def _strip(
+    work: Work, planes: tl.tensor, lag: tl.tensor, sides: tl.tuple, RUN: tl.constexpr
+) -> tl.tensor:
+    """Addresses, of which Triton gives each thread RUN neighbours at most."""
+    padded = work.unit.padded // RUN * RUN
+    return planes + lag * padded * padded + (sides[0][:, None] * padded + sides[1][None, :])
 
 
 @triton.jit
 def weigh(work: Work, TILE: tl.constexpr, OPERAND: tl.constexpr, SQUARES: tl.constexpr) -> None:
-    item, padded = work.item, work.unit.padded // 16 * 16
-    row, other = tile_sides(work, TILE)
-    kept = kept_array(work, SQUARES) + item.lag * padded * padded
-    kept += row[:, None] * padded + other[None, :]
-    if (item.lag == 0) & (item.row == item.column):
-        _weigh_side(work, tl.load(kept), 0, row, other, True, OPERAND, SQUARES)
-    else:  # loaded for each side, which spares registers
-        _weigh_side(work, tl.load(kept), item.lag, row, other, False, OPERAND, SQUARES)
-        _weigh_side(work, tl.load(kept).trans(), -item.lag, other, row, False, OPERAND, SQUARES)
+    """A strip of rows at a time, since a tile and its mirror image would spill."""
+    ROWS: tl.constexpr = min(TILE, 64)
+    item, unit = work.item, work.unit
+    kept, factors = kept_array(work, SQUARES), array(work, unit.factors, OPERAND)
+    # 16 bytes of the wider type. With more, each request would use half of its sectors.
+    RUN: tl.constexpr = 128 // (kept if SQUARES else factors).dtype.element_ty.primitive_bitwidth
+    other = tile_sides(work, TILE)[1]
+    other_scale, other_slope, _, other_gain = _of_side(work, other)
+    for first in range(item.row, item.row + TILE, ROWS):
+        row = first // ROWS * ROWS + tl.arange(0, ROWS)
+        # A load takes the longest run among all accesses of its shape, so it has a third axis.
+        both = tl.load(_strip(work, kept, item.lag, (row, other), RUN)[None, :, :])
+        both = both.reshape(ROWS, TILE)
+        scale, slope, own, gain = _of_side(work, row)
+        if SQUARES:  # the entries are those of the packed rows
+            both = both * other_scale[None, :] * scale[:, None]
+        both = both.to(slope.dtype) * (slope[:, None] + other_slope[None, :])
+        if (item.lag == 0) & (item.row == item.column):
+            both = tl.where(row[:, None] == other[None, :], own[:, None], both)
+        else:
+            mirror = (both * scale[:, None] * other_gain[None, :]).to(OPERAND).trans()
+            tl.store(_strip(work, factors, unit.centre - item.lag, (other, row), 16), mirror)
+        direct = (both * other_scale[None, :] * gain[:, None]).to(OPERAND)
+        tl.store(_strip(work, factors, unit.centre + item.lag, (row, other), RUN), direct)
 
 
 @triton.jit
