@@ -105,10 +105,10 @@ def column_terms(
 
 
 @triton.jit
-def entries(first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    """The offsets of a tile from the terms of its two sides, and which entries are not padding."""
-    offsets = first[0][:, None] + second[0][None, :]
-    return offsets, (first[1][:, None] & second[1][None, :]) != 0
+def entries(start: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tuple:
+    """A tile's addresses from the terms of its two sides, and which entries are not padding."""
+    at = (start + first[0])[:, None] + second[0][None, :]  # one instruction for each entry
+    return at, (first[1][:, None] & second[1][None, :]) != 0
 
 
 @triton.jit

@@ -108,11 +108,11 @@ def _write(
     for index in tl.static_range(lines.numel // WIDTH):
         column = work.item.column + index * WIDTH + tl.arange(0, WIDTH)
         by_column = column_terms(work, column, addressing, not ALONG_LINES)
-        offsets, real = entries(by_line, by_column)
+        at, real = entries(out, by_line, by_column)
         if ALONG_LINES:
-            emit(work, out + _as_held(offsets), _as_held(slices[index]), _as_held(real), SQUARES)
+            emit(work, _as_held(at), _as_held(slices[index]), _as_held(real), SQUARES)
         else:
-            emit(work, out + by_warp(offsets), by_warp(slices[index]), by_warp(real), SQUARES)
+            emit(work, by_warp(at), by_warp(slices[index]), by_warp(real), SQUARES)
 
 
 @triton.jit
