@@ -57,6 +57,11 @@ def _flushed(values: Array) -> Array:
     return np.where(np.abs(values) < 2.0**-126, np.copysign(0, values), values)
 
 
+def _least_size(a: Array, b: Array) -> Array:
+    size = np.fmin(np.abs(a), np.abs(b))
+    return np.where(np.signbit(a) ^ np.signbit(b), -size, size)
+
+
 def _high(a: Array, b: Array) -> Array:
     return (a.astype(object) * b.astype(object) >> 8 * a.itemsize).astype(a.dtype)
 
@@ -89,6 +94,7 @@ _DECODERS |= {
     rf"abs\.{NUMBER}": _plain(1, np.abs),
     rf"neg\.{NUMBER}": _plain(1, np.negative),
     rf"min\.{NUMBER}": _plain(2, np.fmin),
+    r"min\.xorsign\.abs\.(f32)": _plain(2, _least_size),
     rf"max\.{NUMBER}": _plain(2, np.fmax),
     rf"and\.{BITS}": _plain(2, np.bitwise_and),
     rf"or\.{BITS}": _plain(2, np.bitwise_or),

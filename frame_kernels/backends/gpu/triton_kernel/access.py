@@ -59,9 +59,19 @@ def kept_array(work: Work, SQUARES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _signs(z: tl.tensor) -> tl.tensor:
+    """As int8, in half the instructions of two comparisons. A subnormal may count as 0."""
+    DIGITS: tl.constexpr = z.dtype.fp_mantissa_width
+    least = tl.full([], 2.0 ** (1 - z.dtype.exponent_bias), z.dtype)
+    # At this size the last digit is worth `least`, so the low byte counts in those.
+    counted = tl.clamp(z, -least, least) + least * (1.5 * 2.0**DIGITS)
+    return counted.to(tl.int64 if tl.float64 == z.dtype else tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
 def kept_of(z: tl.tensor, SQUARES: tl.constexpr) -> tl.tensor:
     """What the gradient needs of the Gram's entries."""
-    return z if SQUARES else tl.where(z > 0, 1, tl.where(z < 0, -1, 0))
+    return z if SQUARES else _signs(z)
 
 
 @triton.jit
