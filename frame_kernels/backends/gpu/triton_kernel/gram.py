@@ -45,21 +45,21 @@ def _reduce(work: Work, z: tl.tensor, SQUARES: tl.constexpr) -> None:
         group_start = (rows // unit.group_rows * unit.group_rows)[:, None]
         within = (others[None, :] - group_start).to(tl.uint32) < unit.group_rows.to(tl.uint32)
         z = tl.where(within & (others[None, :] != own), z, 0.0)
-    if unit.differentiate:
-        kept = kept_array(work, SQUARES) + item.lag * padded * padded
-        kept += rows[:, None] * padded + others[None, :]
-        tl.store(kept, kept_of(z, SQUARES).to(kept.dtype.element_ty))
 
-    if not SQUARES:
-        z = tl.abs(z)
     partials = array(work, unit.partials, z.dtype)
     slot = (unit.centre + item.lag) * (padded // TILE) + item.column // TILE
-    sizes = _sum(z * of_rows(work, SCALES, others)[None, :], 1, SQUARES)
+    size = z if SQUARES else tl.abs(z)
+    sizes = _sum(size * of_rows(work, SCALES, others)[None, :], 1, SQUARES)
     tl.store(partials + slot * padded + rows, sizes)
     if mirrored:
         slot = (unit.centre - item.lag) * (padded // TILE) + item.row // TILE
-        sizes = _sum(z * of_rows(work, SCALES, rows)[:, None], 0, SQUARES)
+        sizes = _sum(size * of_rows(work, SCALES, rows)[:, None], 0, SQUARES)
         tl.store(partials + slot * padded + others, sizes)
+
+    if unit.differentiate:  # last, since the tile and its copy for the store would spill
+        kept = kept_array(work, SQUARES) + item.lag * padded * padded
+        kept += rows[:, None] * padded + others[None, :]
+        tl.store(kept, kept_of(z, SQUARES))
 
 
 @triton.jit
