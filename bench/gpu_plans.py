@@ -39,12 +39,11 @@ def counts(name: str) -> dict[str, object]:
 
 
 def _multiplications(item: ItemRecord, unit: UnitRecord) -> int:
-    depth = tuning.LARGE.depth
     if item.kind in (ItemKind.GRAM, ItemKind.GRAM_PART):
         columns = min(unit.span, unit.columns - item.part * unit.span)
-        return item.size**2 * item.length * round_up(columns, depth)
+        return item.size**2 * item.length * round_up(columns, tuning.LARGE.depth)
     if item.kind == ItemKind.GRADIENT:
-        return item.size**2 * unit.taps * round_up(unit.rows, depth)
+        return item.size**2 * unit.taps * round_up(unit.rows, item.length)
     return 0
 
 

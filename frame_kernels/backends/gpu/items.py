@@ -36,6 +36,7 @@ NARROW_GROUPS = 32
 NARROW_BLOCK = 32  # lags of a gram item, or entries of a gradient item
 PACK_LINES = 64  # at a time; half as many where threads run along the columns
 MOST_PARTS = 32
+SHALLOW = 32  # the most that a gradient's step is deep, in a unit with no more rows than this
 ALIGNMENT = 256  # bytes; the workspace is addressed in these
 LAYERS_DONE = 0  # the counter of the layers whose hinge is done; layer i has counter 1 + i
 
@@ -123,7 +124,8 @@ class ItemRecord(NamedTuple):
     size: int = 0  # of its tile
     row: int = 0
     column: int = 0  # gram, weigh: the other row; narrow: the first lag or entry
-    length: int = 0  # pack: blocks of lines; gram: pairs of taps; radius: partial sums
+    # Pack: blocks of lines. Gram: pairs of taps. Radius: partial sums. Gradient: a step's depth.
+    length: int = 0
     lines_at: int = 0  # see `lines`
     along_lines: int = 0  # neighbouring threads take neighbouring lines, or else columns
     part: int = 0

@@ -17,6 +17,7 @@ from frame_kernels.backends.gpu.items import (
     NARROW_BLOCK,
     NARROW_GROUPS,
     PACK_LINES,
+    SHALLOW,
     ItemKind,
     ItemRecord,
     Tiles,
@@ -216,14 +217,13 @@ class LayerWork:
     def _gradient_items(self, words: Words, unit: UnitRecord) -> Iterator[Timed]:
         for tile in self._tiles(ItemKind.WEIGH, self.weigh_tile):
             yield Timed(_ITEM + 1, tile)
-        kind, along = ItemKind.GRADIENT, self.gradient.along_lines
+        depth = min(self.tiles.depth, SHALLOW) if unit.rows <= SHALLOW else self.tiles.depth
+        item = ItemRecord(ItemKind.GRADIENT, length=depth, along_lines=self.gradient.along_lines)
         tables = functools.cache(functools.partial(self.gradient.to_store, unit.rows, unit.padded))
         lines_at = functools.cache(lambda size, line: words.add(tables(size)[line // size]))
         for size, line, column in self._gradient_tiles(unit):
             time, at = _ITEM + unit.taps * self._product_time(size, unit.rows), lines_at(size, line)
-            yield Timed(
-                time, ItemRecord(kind, size=size, column=column, lines_at=at, along_lines=along)
-            )
+            yield Timed(time, item._replace(size=size, column=column, lines_at=at))
 
     def _gradient_tiles(self, unit: UnitRecord) -> Iterator[tuple[int, int, int]]:
         """Each one's size, first line and first column. At an edge, small ones may be quicker."""

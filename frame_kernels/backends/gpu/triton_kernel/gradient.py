@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from frame_kernels.backends.gpu import items
 from frame_kernels.backends.gpu.triton_kernel.access import (
     GAINS,
     OWNS,
@@ -19,6 +20,8 @@ from frame_kernels.backends.gpu.triton_kernel.access import (
     step,
     tile_sides,
 )
+
+SHALLOW = tl.constexpr(items.SHALLOW)
 
 
 @triton.jit
@@ -116,21 +119,14 @@ def _write(
 
 
 @triton.jit
-def gradient(
-    work: Work,
-    out: tl.tensor,
-    TILE: tl.constexpr,
-    DEPTH: tl.constexpr,
-    OPERAND: tl.constexpr,
-    SQUARES: tl.constexpr,
-) -> None:
+def _product(work: Work, lines: tl.tensor, DEPTH: tl.constexpr, OPERAND: tl.constexpr) -> tl.tensor:
     """A line's factors start at a lag that its tap sets, and move on with the other operand's."""
     REAL: tl.constexpr = work.sums.dtype.element_ty
+    TILE: tl.constexpr = lines.numel
     item, unit = work.item, work.unit
     pitch, padded = unit.pitch // 16 * 16, unit.padded // 16 * 16
     plane = padded * padded
     lanes, depths = tl.arange(0, TILE), tl.arange(0, DEPTH)
-    lines = work.words + item.lines_at + lanes
     factors, packed = array(work, unit.factors, OPERAND), array(work, unit.packed, OPERAND)
     left = tl.load(lines + 3 * TILE)[:, None] * padded + depths[None, :]
     right = depths[:, None] * pitch + (item.column // TILE * TILE + lanes)[None, :]
@@ -149,7 +145,24 @@ def gradient(
         result = tl.dot(weights, values, result, "ieee", out_dtype=REAL)
         place, move = step(place, (chunks, unit.taps_2, unit.taps_1), moves)
         at, values_at = at + move, values_at + tl.where(place[0] == 0, padded - back, DEPTH)
+    return result
 
+
+@triton.jit
+def gradient(
+    work: Work,
+    out: tl.tensor,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    OPERAND: tl.constexpr,
+    SQUARES: tl.constexpr,
+) -> None:
+    item = work.item
+    lines = work.words + item.lines_at + tl.arange(0, TILE)
+    if DEPTH > SHALLOW and item.length == SHALLOW:
+        result = _product(work, lines, SHALLOW, OPERAND)
+    else:
+        result = _product(work, lines, DEPTH, OPERAND)
     if tl.float16 == OPERAND:
         gain = of_rows(work, GAINS, tl.load(lines + 2 * TILE))
         result *= (1 / tl.where(gain == 0, 1.0, gain))[:, None]
