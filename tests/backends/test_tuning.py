@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -131,6 +132,14 @@ def test_it_takes_ten_seconds_at_most_beyond_compiling(simulated, cost):
     simulated.costs = dict.fromkeys(CANDIDATES, cost)
     assert chosen() == (TABLE if cost <= 2 else ("triton", None))
     assert cost <= simulated.now - 60 * (len(CANDIDATES) - 2) <= 10
+
+
+def test_slow_tables_leave_every_candidate_its_turns(simulated):
+    for candidate, tables in zip(CANDIDATES, [0.7, 0.7, 2.8, 0.7, 0.7], strict=True):
+        launch = 5e-4 if candidate == CANDIDATES[-1] else 1e-3
+        simulated.costs[candidate] = iter([tables, *[launch] * 99]).__next__
+    assert chosen() == CANDIDATES[-1]
+    assert Counter(simulated.launched) == dict.fromkeys(CANDIDATES, 1 + tuning.ROUNDS)
 
 
 def test_tiles_that_are_faulty_or_do_not_fit_are_passed_over(simulated):

@@ -21,7 +21,8 @@ from frame_kernels.core.plan import Launch, Plan
 
 BUDGET = 10.0  # seconds for one plan, beyond compiling
 ROUNDS = 7
-_HEADROOM = 4  # a call starts only if there is time for this many of the longest so far
+_SPREAD = 4  # between candidates' first calls: tiles of half the size make four times the items
+_NOISE = 1.5  # between one candidate's calls
 _GAIN = 0.97  # a smaller one is noise, for which the table's choice is not given up
 
 # For Triton.
@@ -100,18 +101,22 @@ def fastest(
 def _best_times(
     calls: Mapping[int, Callable[[], object]], device: torch.device
 ) -> dict[int, float]:
+    """A first call is slow with its tables, so it says little of how many turns will fit."""
     best: dict[int, float] = {}
+    last: dict[int, float] = {}
     calls = dict(calls)
-    spent = longest = 0.0
+    spent = untried = 0.0  # the second is what the first call of any candidate might take
     for turn in range(ROUNDS):
         for index, call in list(calls.items()):
             try:
                 for _ in range(1 if turn else 2):
-                    if spent + _HEADROOM * longest > BUDGET:
-                        return best
-                    seconds = timing.seconds(call, device)
-                    spent, longest = spent + seconds, max(longest, seconds)
-                best[index] = min(best.get(index, math.inf), seconds)
+                    if spent + (_NOISE * last[index] if index in last else untried) > BUDGET:
+                        del calls[index]
+                        break
+                    last[index] = timing.seconds(call, device)
+                    spent, untried = spent + last[index], untried or _SPREAD * last[index]
+                else:
+                    best[index] = min(best.get(index, math.inf), last[index])
             except (torch.OutOfMemoryError, ValueError):  # other tiles can need a larger workspace
                 del calls[index]
                 best.pop(index, None)
