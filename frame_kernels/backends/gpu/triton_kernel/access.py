@@ -11,6 +11,7 @@ from frame_kernels.backends.gpu.items import ItemRecord, RowArray, UnitRecord
 SCALES, SLOPES, OWNS, GAINS, REACHES = (tl.constexpr(int(array)) for array in RowArray)
 TERMS = tl.constexpr(len(RowArray))
 ALIGNMENT = tl.constexpr(items.ALIGNMENT)
+LEAST = tl.constexpr(2.0**-126)  # normal float32; an entry of half of this or less has no sign
 
 
 class Work(NamedTuple):
@@ -59,19 +60,16 @@ def kept_array(work: Work, SQUARES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _signs(z: tl.tensor) -> tl.tensor:
-    """As int8, in half the instructions of two comparisons. A subnormal may count as 0."""
-    DIGITS: tl.constexpr = z.dtype.fp_mantissa_width
-    least = tl.full([], 2.0 ** (1 - z.dtype.exponent_bias), z.dtype)
-    # At this size the last digit is worth `least`, so the low byte counts in those.
-    counted = tl.clamp(z, -least, least) + least * (1.5 * 2.0**DIGITS)
-    return counted.to(tl.int64 if tl.float64 == z.dtype else tl.int32, bitcast=True).to(tl.int8)
-
-
-@triton.jit
 def kept_of(z: tl.tensor, SQUARES: tl.constexpr) -> tl.tensor:
-    """What the gradient needs of the Gram's entries."""
-    return z if SQUARES else _signs(z)
+    """What the gradient needs of the Gram's entries: themselves, or their signs as int8."""
+    if SQUARES:
+        return z
+    elif tl.float64 == z.dtype:  # Triton fails to compile its clamp for sm_90
+        return tl.where(z > 0, 1, tl.where(z < 0, -1, 0)).to(tl.int8)
+    else:
+        # Half as many instructions. The sum's last bit is worth LEAST, so its low byte is the sign.
+        counted = tl.clamp(z, -LEAST, LEAST) + LEAST * 1.5 * 2**23
+        return counted.to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
