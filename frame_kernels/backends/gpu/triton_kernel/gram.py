@@ -63,6 +63,22 @@ def _reduce(work: Work, z: tl.tensor, SQUARES: tl.constexpr) -> None:
 
 
 @triton.jit
+def _load_right(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """A product's ``[depth, others]`` operand.
+
+    Without tensor cores, shared memory holds it unpadded and in the order of its load. By depth, a
+    warp would read it all from one bank, so float32 is loaded with the others innermost, in fours.
+    """
+    if tl.float32 == start.dtype.element_ty:
+        DEPTH: tl.constexpr = offsets.shape[0]
+        RUNS: tl.constexpr = offsets.shape[1] // 4
+        flat = offsets.reshape(DEPTH, RUNS, 4).permute(1, 0, 2).reshape(offsets.numel)
+        return tl.load(start + flat).reshape(RUNS, DEPTH, 4).permute(1, 0, 2).reshape(offsets.shape)
+    else:
+        return tl.load(start + offsets)
+
+
+@triton.jit
 def gram(
     work: Work,
     TILE: tl.constexpr,
@@ -94,7 +110,7 @@ def gram(
     tl.assume(turns > 0)  # or the accumulators are cleared twice
     for _ in range(turns):
         start = packed + at // 16 * 16
-        z = tl.dot(tl.load(start + left), tl.load(start + right), z, "ieee", out_dtype=REAL)
+        z = tl.dot(tl.load(start + left), _load_right(start, right), z, "ieee", out_dtype=REAL)
         place, move = step(place, (chunks, item.extent_2, item.extent_1), moves)
         at += move
 
