@@ -1,5 +1,6 @@
 """What can be known of the Triton kernel without a GPU: its compiled code, and its waits."""
 
+import itertools
 import json
 import multiprocessing
 import os
@@ -12,10 +13,15 @@ import torch
 
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu import triton_launch, tuning
-from frame_kernels.backends.gpu.items import ItemRecord
+from frame_kernels.backends.gpu.items import SHALLOW, ItemKind, ItemRecord
+from frame_kernels.core.job import DEFAULT_BOUNDS, Bounds, Job, LayerSpec
+from frame_kernels.core.plan import make_plan
+from frame_kernels.core.validation import checked_geometry
+from frame_kernels.runtime.step import step
 from tests import ROOT
 from tests.conftest import INTERPRETING
-from tests.mixed import FORMS, STRENGTH, Mixed, outputs
+from tests.mixed import FORMS, STRENGTH, Mixed, newton_schulz, outputs
+from tests.oracle import Case, error, expected
 
 pytest.importorskip("triton")
 
@@ -140,8 +146,65 @@ def test_the_tiles_of_real_gpus(tiles, form):
     assert mixed.error(buffers) < 2e-3
 
 
+@pytest.mark.parametrize("rows", [SHALLOW, SHALLOW + 1])
+def test_a_large_tile_takes_shallow_steps_only_where_they_reach_every_row(rows):
+    case, depths = Case((rows, 128, 4)), []
+    weight = case.integers().to("cpu" if INTERPRETING else "cuda")
+    spec = LayerSpec("", checked_geometry(weight, **case.options), DEFAULT_BOUNDS)
+    plan = make_plan(Job((spec,), "sum", "auto"), [weight], [True])
+
+    def run(call):
+        items = call.schedule.items(call.batch)
+        depths.extend(x.length for x in items if (x.kind, x.size) == (ItemKind.GRADIENT, 128))
+        triton_launch.run(call)
+
+    buffers = plan.buffers(gradient=True)
+    gpu.prepare(plan, lambda *_: tuning.LARGE, run)([weight], buffers, 1.0)
+    assert depths == [SHALLOW if rows == SHALLOW else tuning.LARGE.depth]
+    assert error(plan.layers[0].gradient_in(buffers.gradient), expected(weight, case)[1]) < 2e-3
+
+
+def test_a_step_whose_squared_entries_underflow(target):
+    """Row 0 is at the centre and its radius rounds to 0, so little bounds its float16 factors."""
+    if target.backend not in ("triton", "cuda"):
+        pytest.skip("only the GPU kernels scale their factors")
+    case, centre = Case((2, 3)), 2.0**-16
+    weight = torch.tensor([[2.0**-8, 0, 2.0**-38], [0, 2.0**-22, 2.0**-52]])
+    wanted, new = newton_schulz(weight, case, centre), weight.to(target.device, copy=True)
+    spec = LayerSpec("", checked_geometry(weight, **case.options), Bounds(centre, centre))
+    step(Job((spec,), "layers", target.backend, "step"), [new])
+    assert error(new[0, 1], wanted[0, 1]) < target.tolerance()
+
+
 @pytest.mark.oldest
 def test_compiled_ptx_is_right_and_free_of_races():
     command = [sys.executable, "-m", "tests.ptx.check"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.endswith("All passed.\n"), done.stdout + done.stderr
+
+    counts = printed_counts(done.stdout)
+    for case, kind in itertools.product(["conv3x3", "linear"], ["pack", "weigh", "gradient"]):
+        assert sectors_over_the_least(counts[f"{case}, hinge"][kind]) <= 1.25
+    assert sectors_over_the_least(counts["small, step"]["weigh"]) <= 1.25
+    if done.stdout.startswith("Triton 3.8."):
+        assert counts["conv3x3, hinge"]["all"][1] <= 520_060
+        assert counts["linear, hinge"]["all"][1] <= 249_064
+
+
+def printed_counts(printed):
+    """By run and kind of item, the columns of ``tests.ptx.check``."""
+    runs = [table.splitlines() for table in printed.split("\n\n")[1:-1]]
+    return {
+        title.split(":")[0]: {kind: [*map(int, row)] for kind, *row in map(str.split, rows)}
+        for title, _, *rows in runs
+    }
+
+
+def sectors_over_the_least(row):
+    return max(row[4] / row[5], row[7] / row[8])
+
+
+def test_compiled_float32_rounds_alike_in_every_lane_and_spreads_over_the_banks():
+    printed = subprocess.check_output([sys.executable, "-m", "tests.ptx.inexact"], cwd=ROOT)
+    gram = json.loads(printed)
+    assert gram["bank_conflicts"] < gram["instructions"] / 2
