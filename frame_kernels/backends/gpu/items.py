@@ -36,7 +36,7 @@ NARROW_GROUPS = 32
 NARROW_BLOCK = 32  # lags of a gram item, or entries of a gradient item
 PACK_LINES = 64  # at a time; half as many where threads run along the columns
 MOST_PARTS = 32
-SHALLOW = 32  # the most that a gradient's step is deep, in a unit with no more rows than this
+SHALLOW = 32  # a unit of no more rows than this takes no deeper steps in its gradient
 ALIGNMENT = 256  # bytes; the workspace is addressed in these
 LAYERS_DONE = 0  # the counter of the layers whose hinge is done; layer i has counter 1 + i
 

@@ -42,14 +42,14 @@ def array(work: Work, place: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def row_array(work: Work, ARRAY: tl.constexpr) -> tl.tensor:
-    return work.workspace.to(work.sums.dtype) + work.row_count.to(tl.int64) * ARRAY
+def row_array(work: Work, which: tl.tensor) -> tl.tensor:
+    return work.workspace.to(work.sums.dtype) + work.row_count.to(tl.int64) * which
 
 
 @triton.jit
-def of_rows(work: Work, ARRAY: tl.constexpr, row: tl.tensor) -> tl.tensor:
+def of_rows(work: Work, which: tl.tensor, row: tl.tensor) -> tl.tensor:
     """An array's values for rows of the unit; zero in its padding."""
-    start = row_array(work, ARRAY) + work.unit.first_row
+    start = row_array(work, which) + work.unit.first_row
     return tl.load(start + row, row < work.unit.rows, other=0.0)
 
 

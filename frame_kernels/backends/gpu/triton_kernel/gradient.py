@@ -6,9 +6,6 @@ import triton.language as tl
 from frame_kernels.backends.gpu import items
 from frame_kernels.backends.gpu.triton_kernel.access import (
     GAINS,
-    OWNS,
-    SCALES,
-    SLOPES,
     Work,
     array,
     by_warp,
@@ -26,7 +23,7 @@ SHALLOW = tl.constexpr(items.SHALLOW)
 
 @triton.jit
 def _of_side(work: Work, row: tl.tensor) -> tl.tuple:
-    """The rows' scales, slopes, owns and gains, in one load."""
+    """The rows' values in the first four arrays of `RowArray`, from one load."""
     arrays = of_rows(work, tl.arange(0, 4)[None, :], row[:, None])
     even, odd = arrays.reshape(row.numel, 2, 2).split()
     scale, own = even.split()
