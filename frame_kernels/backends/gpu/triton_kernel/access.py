@@ -113,10 +113,13 @@ def column_terms(
 
 
 @triton.jit
-def entries(start: tl.tensor, first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    """A tile's addresses from the terms of its two sides, and which entries are not padding."""
-    at = (start + first[0])[:, None] + second[0][None, :]  # one instruction for each entry
-    return at, (first[1][:, None] & second[1][None, :]) != 0
+def entries(start: tl.tensor, first: tl.tuple, second: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
+    """A tile's addresses from the terms of its two sides, and which entries are not padding.
+
+    Added in turn, the terms take one instruction an entry. AMD's compiler cannot reorder pointers.
+    """
+    down, across = tl.broadcast(first[0][:, None], second[0][None, :])
+    return start + ORDER(down) + ORDER(across), ORDER((first[1][:, None] & second[1][None, :]) != 0)
 
 
 @triton.jit

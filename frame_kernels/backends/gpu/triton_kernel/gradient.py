@@ -101,6 +101,7 @@ def _write(
 ) -> None:
     """A slice of columns at a time, since addresses for the whole tile would spill."""
     WIDTH: tl.constexpr = 16 if SQUARES and lines.numel > 64 else 32  # a step holds old entries too
+    ORDER: tl.constexpr = _as_held if ALONG_LINES else by_warp
     unit = work.unit
     by_line = (tl.load(lines), tl.load(lines + lines.numel))
     addressing = (unit.gradient_column, unit.gradient_phases_at, unit.columns)
@@ -108,11 +109,8 @@ def _write(
     for index in tl.static_range(lines.numel // WIDTH):
         column = work.item.column + index * WIDTH + tl.arange(0, WIDTH)
         by_column = column_terms(work, column, addressing, not ALONG_LINES)
-        at, real = entries(out, by_line, by_column)
-        if ALONG_LINES:
-            emit(work, _as_held(at), _as_held(slices[index]), _as_held(real), SQUARES)
-        else:
-            emit(work, by_warp(at), by_warp(slices[index]), by_warp(real), SQUARES)
+        at, real = entries(out, by_line, by_column, ORDER)
+        emit(work, at, ORDER(slices[index]), real, SQUARES)
 
 
 @triton.jit

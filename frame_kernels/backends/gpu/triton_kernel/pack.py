@@ -51,12 +51,13 @@ def _read(
     by_column = column_terms(work, column, addressing, not ALONG_LINES)
     if ALONG_LINES:
         # With no phases, one comparison does; the compiler would pack and unpack a mask's bits.
-        at = entries(weight, by_column, by_line)[0]
-        real = column[:, None] < tl.where(by_line[1] != 0, end, 0)[None, :]
+        at = entries(weight, by_column, by_line, by_warp)[0]
+        real = by_warp(column[:, None] < tl.where(by_line[1] != 0, end, 0)[None, :])
     else:
-        at, real = entries(weight, by_line, by_column)
-    x = tl.load(by_warp(at), by_warp(real), other=0.0)
-    return x.reshape(at.shape[1] // 32, at.shape[0], 32).to(work.sums.dtype.element_ty)
+        at, real = entries(weight, by_line, by_column, by_warp)
+    DOWN: tl.constexpr = column.numel if ALONG_LINES else lines.numel
+    x = tl.load(at, real, other=0.0)
+    return x.reshape(at.numel // DOWN // 32, DOWN, 32).to(work.sums.dtype.element_ty)
 
 
 @triton.jit
