@@ -84,6 +84,8 @@ def _start(variant: tuple[Any, ...], blocks: int, named: dict[str, Any], stream:
 def kernel_arguments(arguments: gpu.Arguments, platform: str) -> dict[str, Any]:
     """In the kernel's order, then the compiler's options."""
     plan, buffers, tiles = arguments.plan, arguments.buffers, arguments.tiles
+    # Left to itself, ptxas may take so many registers that two blocks of eight warps do not fit.
+    limit = {"maxnreg": 128} if platform == "cuda" and tiles.warps == 8 else {}
     return {
         "words": arguments.words,
         "addresses": arguments.addresses,
@@ -111,6 +113,7 @@ def kernel_arguments(arguments: gpu.Arguments, platform: str) -> dict[str, Any]:
         "TRAP": _TRAPS[platform],
         "num_warps": tiles.warps,
         "num_stages": tiles.stages,
+        **limit,
     }
 
 
