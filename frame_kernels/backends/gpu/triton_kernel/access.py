@@ -11,6 +11,7 @@ from frame_kernels.backends.gpu.items import ItemRecord, RowArray, UnitRecord
 SCALES, SLOPES, OWNS, GAINS, REACHES = (tl.constexpr(int(array)) for array in RowArray)
 TERMS = tl.constexpr(len(RowArray))
 ALIGNMENT = tl.constexpr(items.ALIGNMENT)
+LEAST = tl.constexpr(2.0**-126)  # normal float32; an entry of half of this or less has no sign
 
 
 class Work(NamedTuple):
@@ -37,20 +38,18 @@ def fields(record: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
 @triton.jit
 def array(work: Work, place: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     start = (work.workspace + place.to(tl.int64) * ALIGNMENT).to(tl.pointer_type(DTYPE))
-    # A cast loses the alignment. Signs claim less than they have: Triton would give a thread 16 of
-    # them, and then 16 operands in related loads, in two requests for half a sector each.
-    return tl.multiple_of(start, 8 if tl.int8 == DTYPE else 16)
+    return tl.multiple_of(start, 16)  # a cast loses the alignment
 
 
 @triton.jit
-def row_array(work: Work, ARRAY: tl.constexpr) -> tl.tensor:
-    return work.workspace.to(work.sums.dtype) + work.row_count.to(tl.int64) * ARRAY
+def row_array(work: Work, which: tl.tensor) -> tl.tensor:
+    return work.workspace.to(work.sums.dtype) + work.row_count.to(tl.int64) * which
 
 
 @triton.jit
-def of_rows(work: Work, ARRAY: tl.constexpr, row: tl.tensor) -> tl.tensor:
+def of_rows(work: Work, which: tl.tensor, row: tl.tensor) -> tl.tensor:
     """An array's values for rows of the unit; zero in its padding."""
-    start = row_array(work, ARRAY) + work.unit.first_row
+    start = row_array(work, which) + work.unit.first_row
     return tl.load(start + row, row < work.unit.rows, other=0.0)
 
 
@@ -62,8 +61,15 @@ def kept_array(work: Work, SQUARES: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def kept_of(z: tl.tensor, SQUARES: tl.constexpr) -> tl.tensor:
-    """What the gradient needs of the Gram's entries."""
-    return z if SQUARES else tl.where(z > 0, 1, tl.where(z < 0, -1, 0))
+    """What the gradient needs of the Gram's entries: themselves, or their signs as int8."""
+    if SQUARES:
+        return z
+    elif tl.float64 == z.dtype:  # Triton fails to compile its clamp for sm_90
+        return tl.where(z > 0, 1, tl.where(z < 0, -1, 0)).to(tl.int8)
+    else:
+        # Half as many instructions. The sum's last bit is worth LEAST, so its low byte is the sign.
+        counted = tl.clamp(z, -LEAST, LEAST) + LEAST * 1.5 * 2**23
+        return counted.to(tl.int32, bitcast=True).to(tl.int8)
 
 
 @triton.jit
@@ -107,10 +113,13 @@ def column_terms(
 
 
 @triton.jit
-def entries(first: tl.tuple, second: tl.tuple) -> tl.tuple:
-    """The offsets of a tile from the terms of its two sides, and which entries are not padding."""
-    offsets = first[0][:, None] + second[0][None, :]
-    return offsets, (first[1][:, None] & second[1][None, :]) != 0
+def entries(start: tl.tensor, first: tl.tuple, second: tl.tuple, ORDER: tl.constexpr) -> tl.tuple:
+    """A tile's addresses from the terms of its two sides, and which entries are not padding.
+
+    Added in turn, the terms take one instruction an entry. AMD's compiler cannot reorder pointers.
+    """
+    down, across = tl.broadcast(first[0][:, None], second[0][None, :])
+    return start + ORDER(down) + ORDER(across), ORDER((first[1][:, None] & second[1][None, :]) != 0)
 
 
 @triton.jit

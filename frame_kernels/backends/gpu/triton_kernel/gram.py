@@ -45,21 +45,37 @@ def _reduce(work: Work, z: tl.tensor, SQUARES: tl.constexpr) -> None:
         group_start = (rows // unit.group_rows * unit.group_rows)[:, None]
         within = (others[None, :] - group_start).to(tl.uint32) < unit.group_rows.to(tl.uint32)
         z = tl.where(within & (others[None, :] != own), z, 0.0)
-    if unit.differentiate:
-        kept = kept_array(work, SQUARES) + item.lag * padded * padded
-        kept += rows[:, None] * padded + others[None, :]
-        tl.store(kept, kept_of(z, SQUARES).to(kept.dtype.element_ty))
 
-    if not SQUARES:
-        z = tl.abs(z)
     partials = array(work, unit.partials, z.dtype)
     slot = (unit.centre + item.lag) * (padded // TILE) + item.column // TILE
-    sizes = _sum(z * of_rows(work, SCALES, others)[None, :], 1, SQUARES)
+    size = z if SQUARES else tl.abs(z)
+    sizes = _sum(size * of_rows(work, SCALES, others)[None, :], 1, SQUARES)
     tl.store(partials + slot * padded + rows, sizes)
     if mirrored:
         slot = (unit.centre - item.lag) * (padded // TILE) + item.row // TILE
-        sizes = _sum(z * of_rows(work, SCALES, rows)[:, None], 0, SQUARES)
+        sizes = _sum(size * of_rows(work, SCALES, rows)[:, None], 0, SQUARES)
         tl.store(partials + slot * padded + others, sizes)
+
+    if unit.differentiate:  # last, since the tile and its copy for the store would spill
+        kept = kept_array(work, SQUARES) + item.lag * padded * padded
+        kept += rows[:, None] * padded + others[None, :]
+        tl.store(kept, kept_of(z, SQUARES))
+
+
+@triton.jit
+def _load_right(start: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """A product's ``[depth, others]`` operand.
+
+    Without tensor cores, shared memory holds it unpadded and in the order of its load. By depth, a
+    warp would read it all from one bank, so float32 is loaded with the others innermost, in fours.
+    """
+    if tl.float32 == start.dtype.element_ty:
+        DEPTH: tl.constexpr = offsets.shape[0]
+        RUNS: tl.constexpr = offsets.shape[1] // 4
+        flat = offsets.reshape(DEPTH, RUNS, 4).permute(1, 0, 2).reshape(offsets.numel)
+        return tl.load(start + flat).reshape(RUNS, DEPTH, 4).permute(1, 0, 2).reshape(offsets.shape)
+    else:
+        return tl.load(start + offsets)
 
 
 @triton.jit
@@ -94,7 +110,7 @@ def gram(
     tl.assume(turns > 0)  # or the accumulators are cleared twice
     for _ in range(turns):
         start = packed + at // 16 * 16
-        z = tl.dot(tl.load(start + left), tl.load(start + right), z, "ieee", out_dtype=REAL)
+        z = tl.dot(tl.load(start + left), _load_right(start, right), z, "ieee", out_dtype=REAL)
         place, move = step(place, (chunks, item.extent_2, item.extent_1), moves)
         at += move
 
