@@ -1,6 +1,6 @@
 """The work in the GPU plans and their host time, with no GPU: ``python -m bench.gpu_plans``."""
 
-from typing import Any
+from functools import partial
 from unittest import mock
 
 import torch
@@ -9,13 +9,13 @@ import frame_kernels as fk
 from bench.common import measure
 from bench.common.models import MODELS
 from bench.common.tables import markdown, milliseconds
-from frame_kernels.backends import choice
+from frame_kernels.backends import cpu
 from frame_kernels.backends.gpu import cuda, triton_launch, tuning
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu.items import ItemKind, ItemRecord, UnitRecord
 from frame_kernels.backends.gpu.layer_work import is_narrow, multiplications
 from frame_kernels.backends.gpu.schedule import make_schedule
-from frame_kernels.core.plan import Launch, Plan, make_plan, round_up
+from frame_kernels.core.plan import make_plan, round_up
 from frame_kernels.runtime import parts
 
 
@@ -58,12 +58,9 @@ def host_time(name: str) -> dict[str, object]:
     }
     row: dict[str, object] = {"Host ms": name}
     for backend, stub in stubs.items():
-
-        def prepare(_: str, plan: Plan, stub: Any = stub) -> tuple[str, Launch]:
-            return "cpu", gpu.prepare(plan, lambda *_: tuning.LARGE, stub)
-
+        prepare = partial(gpu.prepare, tiles_for=lambda *_: tuning.LARGE, run=stub)
         with (
-            mock.patch.object(choice, "prepare", prepare),
+            mock.patch.object(cpu, "prepare", prepare),
             mock.patch.object(parts, "_cache", {}),
         ):
             calls: dict[str, measure.Call] = {

@@ -28,12 +28,11 @@ Row = dict[str, object]
 
 def step() -> Iterator[Row]:
     """After Adam's updates on random images, with every layer at its upper bound from the start."""
-    for name, make, rates in [
-        ("ResNet-34", resnets.resnet34, (1e-5, 3e-4)),
-        ("ResNet-50", resnets.resnet50, (1e-5,)),
-        ("Small", partial(resnets.small, 16), (1e-5, 3e-3)),
+    for name, start, rates in [
+        ("ResNet-34", resnets.resnet34(), (1e-5, 3e-4)),
+        ("ResNet-50", resnets.resnet50(), (1e-5,)),
+        ("Small", resnets.small(16), (1e-5, 3e-3)),
     ]:
-        start = make()
         fk.init_tight_frame_(start, (0.499, 0.499))
         for rate in rates:
             yield {"Model": name, "Rate": rate} | {

@@ -5,6 +5,7 @@ import torch
 
 import frame_kernels as fk
 from frame_kernels.backends import cpu, long_kernels
+from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.pytorch import correlation, launch
 from frame_kernels.core import reference
 from frame_kernels.core.plan import make_plan
@@ -87,21 +88,20 @@ def test_a_long_kernel_has_no_sign_at_its_exact_zeros_and_keeps_the_others(alike
     assert error(gradient(weight.clone()), gradient(weight.double())) < (1e-5 if alike else 1e-2)
 
 
-@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize(
-    "case", [Case((140, 70, 3), groups=2), Case((35, 1, 3), groups=35)], ids=str
+    "case", [Case((40, 20, 2), groups=2), Case((35, 1, 3), groups=35)], ids=str
 )
-def test_row_sums_keep_their_signs_within_the_budget(backend, case, monkeypatch, fresh_caches):
+def test_row_sums_keep_their_signs_within_the_budget(fresh_caches, target, case, monkeypatch):
     """Seen by a backward on other weights, which autograd is not told of."""
 
     def stale_and_new():
-        weight = case.normal(dtype=torch.float32).requires_grad_()
-        total = fk.gram_row_sums(weight, **case.options, backend=backend)[1].sum()
+        weight = case.normal(dtype=torch.float32).to(target.device).requires_grad_()
+        total = fk.gram_row_sums(weight, **case.options, backend=target.backend)[1].sum()
         weight.data.copy_(case.normal(1))
         return [torch.autograd.grad(total, weight, retain_graph=True)[0] for _ in range(2)]
 
     assert not torch.equal(*stale_and_new())
-    for module in (cpu, launch):
+    for module in (cpu, launch, gpu):
         monkeypatch.setattr(module, "MEMORY_BUDGET", 10)
     monkeypatch.setattr("frame_kernels.runtime.parts._cache", {})
     assert torch.equal(*stale_and_new())

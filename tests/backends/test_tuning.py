@@ -12,7 +12,6 @@ from torch import nn
 import frame_kernels as fk
 from frame_kernels.backends import choice
 from frame_kernels.backends.gpu import cuda, triton_launch, tuning
-from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core import timing
 from tests.conftest import INTERPRETING
@@ -152,7 +151,7 @@ def test_tiles_that_are_faulty_or_do_not_fit_are_passed_over(simulated):
 
 
 def test_nothing_is_timed_in_a_graph(simulated, monkeypatch):
-    monkeypatch.setattr(gpu, "is_capturing", lambda device: True)
+    monkeypatch.setattr(tuning, "is_capturing", lambda device: True)
     assert (chosen(), simulated.launched) == (("triton", None), [])
 
 

@@ -12,10 +12,17 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from frame_kernels.backends.gpu.items import Tiles
-from frame_kernels.backends.gpu.schedule import Batch, Schedule, make_schedule
+from frame_kernels.backends.gpu.schedule import (
+    FROM_SIGNS,
+    UP_TO_SIGNS,
+    WHOLE,
+    Batch,
+    Schedule,
+    make_schedule,
+)
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.records import Addresses
-from frame_kernels.core.plan import Buffers, Launch, LayerPlan, Plan
+from frame_kernels.core.plan import MEMORY_BUDGET, Buffers, Launch, LayerPlan, Plan
 from frame_kernels.core.precision import predates_tf32
 
 OFFSET_LIMIT = 1 << 31
@@ -55,13 +62,6 @@ def operand_dtype(real: torch.dtype, device: torch.device) -> torch.dtype:
     return torch.float16 if rounds else real
 
 
-def is_capturing(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    with torch.cuda.device(device):
-        return torch.cuda.is_current_stream_capturing()
-
-
 def current_stream(device: torch.device) -> int:
     """Simulated kernels run on the CPU, which has none."""
     return torch.cuda.current_stream(device.index).cuda_stream if device.type == "cuda" else 0
@@ -81,13 +81,21 @@ def prepare(
     plan, steps = replace(plan, layers=tuple(layers)), plan.form == "step"
 
     @functools.cache
-    def scheduled(operand: torch.dtype, gradient: bool) -> tuple[Tiles, Schedule]:
+    def scheduled(operand: torch.dtype, gradient: bool, kinds: range) -> tuple[Tiles, Schedule]:
         tiles = tiles_for(device, operand)
-        return tiles, make_schedule(plan, tiles, operand, gradient)
+        return tiles, make_schedule(plan, tiles, operand, gradient, kinds)
+
+    def may_keep(operand: torch.dtype) -> bool:
+        return scheduled(operand, True, UP_TO_SIGNS)[1].workspace <= MEMORY_BUDGET
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
         operand, gradient = operand_dtype(plan.real, device), steps or buffers.gradient is not None
-        tiles, schedule = scheduled(operand, gradient)
+        kinds, kept = WHOLE, buffers.signs
+        if kept and gradient:  # the workspace, the sums, and an empty operand
+            kinds, operand, buffers = FROM_SIGNS, kept[2].dtype, buffers._replace(sums=kept[1])
+        elif kept is not None and not gradient and may_keep(operand):
+            kinds, gradient = UP_TO_SIGNS, True
+        tiles, schedule = scheduled(operand, gradient, kinds)
         pointers = tuple(addresses.of(weights))
         clones = {i: weights[i].detach().clone() for i in far}
         if clones:
@@ -95,12 +103,16 @@ def prepare(
         with torch.cuda.device(index):
             stream = current_stream(device)
             capturing = index >= 0 and torch.cuda.is_current_stream_capturing()
-            # Both come from torch's allocator at every call, so no two streams share them, and a
+            if kept and kinds is FROM_SIGNS:
+                workspace = kept[0]
+            else:
+                workspace = torch.empty(schedule.workspace, dtype=torch.uint8, device=device)
+            # It and the counters come from torch's allocator, so no two streams share them, and a
             # graph clears the counters at every replay.
             memory = (
-                uploads.get((operand, gradient), schedule.words, stream, capturing),
+                uploads.get((operand, gradient, kinds), schedule.words, stream, capturing),
                 uploads.get(pointers, pointers, stream, capturing),
-                torch.empty(schedule.workspace, dtype=torch.uint8, device=device),
+                workspace,
                 torch.zeros(schedule.counters, dtype=torch.int32, device=device),
             )
             for batch in schedule.batches:
@@ -109,6 +121,8 @@ def prepare(
                         plan, schedule, batch, tiles, operand, *memory, buffers, strength, stream
                     )
                 )
+        if kept is not None and kinds is UP_TO_SIGNS:
+            kept += [workspace, buffers.sums.clone(), workspace.new_empty(0, dtype=operand)]
         if steps:
             for i, clone in clones.items():
                 weights[i].detach().copy_(clone)

@@ -86,8 +86,8 @@ class LayerWork:
         # Counted as 4 bytes an entry, the limit also keeps each array within 32-bit offsets.
         check_workspace(layer.label, max(self.workspace, *(4 * count for count, _ in arrays)))
 
-    def stages(self, words: Words, start: int) -> Stages:
-        """The items, for arrays from byte `start` of the workspace on."""
+    def stages(self, words: Words, start: int, kinds: range) -> Stages:
+        """The items of these kinds, for arrays from byte `start` of the workspace on."""
         by_kind = defaultdict(list)
         by_rows: dict[int, list[Timed]] = {}  # units of one size differ only in their records
         for group in range(0, self.bank.groups, self.bundle):
@@ -101,7 +101,7 @@ class LayerWork:
         hinge = _ITEM + self.bank.groups * self.bank.rows / 300
         by_kind[ItemKind.HINGE].append((hinge, unit_at, ItemRecord(ItemKind.HINGE)))
         stages, after = [], 0
-        for kind, entries in sorted(by_kind.items()):
+        for kind, entries in sorted(x for x in by_kind.items() if x[0] in kinds):
             stages.append(
                 [Timed(t, ItemRecord(kind, self.index, at, after, *x[4:])) for t, at, x in entries]
             )

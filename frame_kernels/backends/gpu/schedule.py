@@ -24,6 +24,10 @@ from frame_kernels.backends.gpu.ordering import Stages, order
 from frame_kernels.backends.records import Table
 from frame_kernels.core.plan import MEMORY_BUDGET, Plan, round_up
 
+WHOLE = range(len(ItemKind))
+# Two launches over one workspace, for row sums, whose coefficients come only with backward.
+UP_TO_SIGNS, FROM_SIGNS = range(ItemKind.HINGE + 1), range(ItemKind.HINGE, len(ItemKind))
+
 
 class Batch(NamedTuple):
     """The items of one launch."""
@@ -47,7 +51,9 @@ class Schedule(NamedTuple):
         return UnitRecord(*self.words[item.unit_at :][: len(UnitRecord._fields)].tolist())
 
 
-def make_schedule(plan: Plan, tiles: Tiles, operand: torch.dtype, gradient: bool) -> Schedule:
+def make_schedule(
+    plan: Plan, tiles: Tiles, operand: torch.dtype, gradient: bool, kinds: range = WHOLE
+) -> Schedule:
     words = Words(Table(plan).array().view(np.int32))
     reals = len(RowArray) * plan.row_count + len(plan.layers)
     start = end = workspace = round_up(reals * plan.real.itemsize, ALIGNMENT)
@@ -60,7 +66,7 @@ def make_schedule(plan: Plan, tiles: Tiles, operand: torch.dtype, gradient: bool
         if end + work.workspace > MEMORY_BUDGET and launches[-1]:
             launches.append([])
             end = start
-        launches[-1].append(work.stages(words, end))
+        launches[-1].append(work.stages(words, end, kinds))
         end += work.workspace
         workspace = max(workspace, end)
     queues = [order(layers) for layers in launches]

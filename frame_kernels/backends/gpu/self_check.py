@@ -11,6 +11,7 @@ from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.backends.pytorch import launch as pytorch
 from frame_kernels.core.geometry import Geometry
+from frame_kernels.core.graphs import is_capturing
 from frame_kernels.core.job import DEFAULT_BOUNDS, Form, Job, LayerSpec
 from frame_kernels.core.plan import make_plan, result_dtype
 
@@ -25,7 +26,7 @@ def self_check(
     backend: Any, device: torch.device, dtype: torch.dtype, form: Form = "hinge"
 ) -> None:
     """Raises `Unavailable` if the back end fails to compile, to run, or to agree."""
-    if gpu.is_capturing(device):
+    if is_capturing(device):
         raise RuntimeError("call the regularizer once before capturing it in a CUDA graph.")
     generator = np.random.default_rng(0)
     specs = tuple(

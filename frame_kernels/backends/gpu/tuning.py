@@ -16,6 +16,7 @@ from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core import timing
+from frame_kernels.core.graphs import is_capturing
 from frame_kernels.core.job import Form
 from frame_kernels.core.plan import Launch, Plan
 
@@ -75,7 +76,7 @@ def is_on() -> bool:
 
 
 def applies_to(plan: Plan) -> bool:
-    return is_on() and plan.form != "step" and not gpu.is_capturing(plan.device)
+    return is_on() and plan.form != "step" and not is_capturing(plan.device)
 
 
 def candidates(module: ModuleType, plan: Plan) -> list[Candidate]:
