@@ -82,6 +82,22 @@ def test_two_streams_at_once(backend):
         assert_right(*result)
 
 
+def test_graph_replay_of_row_sums_with_their_kept_signs(backend):
+    model, graph = network(), torch.cuda.CUDAGraph()
+
+    def gradient(name):
+        radius = fk.gram_row_sums(model[1].weight, backend=name)[1]
+        return torch.autograd.grad(radius.square().sum(), model[1].weight)[0]
+
+    gradient(backend)
+    with torch.cuda.graph(graph):
+        result = gradient(backend)
+    for _ in range(3):
+        refill(model)
+        graph.replay()
+        assert error(result, gradient("torch")) < 2e-3
+
+
 @pytest.mark.parametrize("computed", [False, True], ids=["parameters", "computed weights"])
 def test_graph_replay(backend, computed):
     model, graph, stream = network(), torch.cuda.CUDAGraph(), torch.cuda.Stream()

@@ -69,6 +69,7 @@ def test_every_variant_compiles(architecture):
         if platform == "cuda" and architecture != 70:
             assert facts["noncoherent_loads"] == 0
             assert operand == "float16" or facts["registers"] <= 128  # two blocks of eight warps
+            assert operand == "float16" or facts["spills"] <= 8  # which that limit may cause
         if architecture in (80, 90) and operand == "float16":
             assert facts["spills"] == 0
         if architecture == 90 and operand == "float16":

@@ -85,8 +85,13 @@ def prepare(
         tiles = tiles_for(device, operand)
         return tiles, make_schedule(plan, tiles, operand, gradient, kinds)
 
+    @functools.cache
     def may_keep(operand: torch.dtype) -> bool:
-        return scheduled(operand, True, UP_TO_SIGNS)[1].workspace <= MEMORY_BUDGET
+        try:
+            schedule = scheduled(operand, True, UP_TO_SIGNS)[1]
+        except ValueError:  # too large to differentiate, which only a backward need hear
+            return False
+        return len(schedule.batches) == 1 and schedule.workspace <= MEMORY_BUDGET
 
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
         operand, gradient = operand_dtype(plan.real, device), steps or buffers.gradient is not None
