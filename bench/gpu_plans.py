@@ -1,5 +1,6 @@
 """The work in the GPU plans and their host time, with no GPU: ``python -m bench.gpu_plans``."""
 
+import argparse
 from functools import partial
 from unittest import mock
 
@@ -82,6 +83,7 @@ def host_time(name: str) -> dict[str, object]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print(markdown([counts(name) for name in MODELS]), end="\n\n")
     print(measure.hardware(), end="\n\n")
     print(markdown([host_time(name) for name in ("Tiny", "ResNet-34", "ResNet-50")]))

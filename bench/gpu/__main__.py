@@ -84,29 +84,37 @@ def run(commands: list[Command], limit: float, log: Path, environment: dict[str,
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m bench.gpu", description=__doc__)
-    parser.add_argument("--output", type=Path, default=Path(time.strftime("results/gpu-%F-%H%M%S")))
-    parser.add_argument("--rehearse", action="store_true")
-    names = [name for name, _, _ in stages(Path(), False)]
-    parser.add_argument("--stages", nargs="+", choices=names, default=names)
+    names, add = [name for name, _, _ in stages(Path(), False)], parser.add_argument
+    usual = Path(time.strftime("results/gpu-%F-%H%M%S"))
+    add("--output", type=Path, default=usual, help="a new or empty folder")
+    add("--rehearse", action="store_true", help="on the CPU; its times mean nothing")
+    add("--stages", nargs="+", choices=names, default=names, help="(default: all, in this order)")
     options = parser.parse_args()
     if not (options.rehearse or torch.cuda.is_available()):
         parser.error("PyTorch sees no GPU; use --rehearse to try the script on the CPU.")
     folder = options.output.resolve()
+    if folder.is_file() or (folder / "results.jsonl").exists():
+        parser.error(f"{folder} is a file or holds an earlier run; give --output a new folder.")
     folder.mkdir(parents=True, exist_ok=True)
     settings = {"TRITON_INTERPRET": "1"} if options.rehearse else {}
     environment = (
         os.environ | settings | {"TORCHINDUCTOR_COMPILE_THREADS": "2", "OMP_NUM_THREADS": "1"}
     )
-    outcomes = []
+    outcomes: list[str] = []
+    write_report(folder, options.rehearse)
     for name, limit, commands in stages(folder, options.rehearse):
-        if name in options.stages:
+        if name in options.stages and "interrupted" not in outcomes:
+            print(f"{name}: started, with a limit of {limit // 60} minutes", flush=True)
             start = time.monotonic()
-            outcomes.append(run(commands, limit, folder / f"{name}.log", environment))
+            try:
+                outcomes.append(run(commands, limit, folder / f"{name}.log", environment))
+            except KeyboardInterrupt:
+                outcomes.append("interrupted")
             seconds = round(time.monotonic() - start)
             record(folder, "stages", {"Stage": name, "Outcome": outcomes[-1], "Seconds": seconds})
-            write_report(folder)
+            write_report(folder, options.rehearse)
             print(f"{name}: {outcomes[-1]} after {seconds} s", flush=True)
-    print((folder / "report.md").read_text(), f"Logs and plot: {folder}", sep="\n")
+    print((folder / "report.md").read_text(), f"The report and its logs: {folder}", sep="\n")
     return int(set(outcomes) != {"passed"})
 
 

@@ -12,6 +12,10 @@ from bench.common.tables import markdown, milliseconds, plot_ratios
 Row = dict[str, Any]
 
 _FIRST = ("ours", "constraint", "tuned", "ratios", "step", "failures", "stages")  # sections
+_REHEARSAL = (
+    "**A rehearsal on the CPU: these times mean nothing.** Triton is interpreted, and nothing is "
+    "graphed, compiled or in TF32, whatever a column says."
+)
 # Column: the baselines and the modes whose best time it takes.
 _RATIOS = {
     "Eager self-convolution": (SELF_CONVOLUTIONS, ["eager"]),
@@ -29,12 +33,13 @@ def record(folder: Path, section: str, row: Mapping[str, object]) -> None:
         file.write(json.dumps([section, row]) + "\n")
 
 
-def write_report(folder: Path) -> None:
+def write_report(folder: Path, rehearsal: bool) -> None:
     sections: dict[str, list[Row]] = defaultdict(list)
+    (folder / "results.jsonl").touch()
     for line in (folder / "results.jsonl").read_text().splitlines():
         section, row = json.loads(line)
         sections[section].append(row)
-    hardware = sections.pop("hardware", [{"name": ""}])[-1]["name"]
+    hardware = sections.pop("hardware", [{"name": "Nothing has been timed yet"}])[-1]["name"]
     times, ratios = sections.pop("times", []), {}
     sections["all times"] = [
         {key: value for key, value in row.items() if key != "seconds"}
@@ -52,7 +57,8 @@ def write_report(folder: Path) -> None:
     sections["failures"] = list({str(row): row for row in sections["failures"]}.values())
     names = [name for name in dict.fromkeys([*_FIRST, *sections]) if sections[name]]
     tables = [f"## {name.capitalize()}\n\n{markdown(sections[name])}" for name in names]
-    (folder / "report.md").write_text("\n\n".join([f"# {hardware}", *tables]) + "\n")
+    heading = [f"# {hardware}", *[_REHEARSAL] * rehearsal]
+    (folder / "report.md").write_text("\n\n".join([*heading, *tables]) + "\n")
 
 
 def _ratios(ours: Row, times: list[Row]) -> dict[str, float]:

@@ -251,7 +251,7 @@ class Bench:
             job, weights = regularizer._job, regularizer._weights()
             plan = make_plan(job, weights, [True] * len(weights))
             for backend in self.candidates(key):
-                with self.attempt("sweep", Model=name, By=key, Tiles=tuple(backend.tiles)) as row:
+                with self.attempt("sweep", Model=name, By=key, Tiles=str(backend.tiles)) as row:
                     call = partial(backend.prepare(plan), weights, plan.buffers(True), 1.0)
                     row["Graph, ms"] = milliseconds(self.time(self.graphed(call)))
                     distance = distances(backend, job, weights, self.device)["gradient"]
@@ -265,7 +265,7 @@ class Bench:
                 regularizer = fk.FrameRegularizer(model)
                 call = measure.forward_backward(regularizer, model)
                 row["First call, s"] = f"{timing.seconds(call, self.device):.1f}"
-                row["Choice"] = repr(regularizer.backends[0])
+                row["Choice"] = f"{regularizer.backends[0]}, {regularizer.tiles[0]}"
                 row["Wall, ms"] = milliseconds(self.time(call))
 
 

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -37,21 +37,9 @@ class Backend(NamedTuple):
         return self.module.startswith("gpu.")
 
 
-class Choice(str):
-    """A back end's name. If it was chosen by timing, `tiles` has the shape that won."""
-
-    tiles: Tiles | None
-
-    def __new__(cls, name: str, tiles: Tiles | None = None) -> "Choice":
-        choice = super().__new__(cls, name)
-        choice.tiles = tiles
-        return choice
-
-    def __repr__(self) -> str:
-        return super().__repr__() + (f" tuned to {self.tiles}" if self.tiles else "")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return str, (str(self),)  # so that no stored file names this class
+class Choice(NamedTuple):
+    name: str
+    tiles: Tiles | None = None  # the shape that won, if any were timed
 
 
 BACKENDS = {  # best first
@@ -66,7 +54,11 @@ _winners: dict[Hashable, tuple[str, tuning.Candidate] | None] = {}
 
 def available_backends(device: torch.device | str = "cpu") -> list[str]:
     """The names of the back ends that can run on `device`, best first."""
-    device = torch.empty(0, device=device).device  # "cuda" gains its index
+    device = torch.device(device)
+    try:
+        device = torch.empty(0, device=device).device  # "cuda" gains its index
+    except (AssertionError, RuntimeError):  # each kind of device has its own way to be absent
+        return []
     return [
         name
         for name in _candidates(device)

@@ -102,17 +102,22 @@ class FrameRegularizer(Regularizer):
         return {name: None if spec.follows else spec.bounds for name, spec in pairs}
 
     @property
-    def backends(self) -> list[Choice]:
-        """The names of the back ends that a call would use now: one for each device and dtype.
+    def backends(self) -> list[str]:
+        """The back end that a call would use now, for each device and dtype."""
+        return [choice.name for choice in self._choices()]
 
-        With ``torch.backends.cudnn.benchmark`` on, a name's `tiles` has the shape that was fastest.
-        """
+    @property
+    def tiles(self) -> list[dict[str, int] | None]:
+        """For each of `backends`, the shape that tuning chose; None if nothing was timed."""
+        return [choice.tiles._asdict() if choice.tiles else None for choice in self._choices()]
+
+    def _choices(self) -> list[Choice]:
         weights, choices = self._weights(), []
         for part in parts_of(self._job, weights):
             name = "torch" if part.route == "reference" else self._job.backend
             first = weights[part.indices[0]]
             choices.append(
-                part.program.backend
+                part.program.choice
                 if part.program
                 else Choice(resolve(name, first.device, first.dtype))
             )

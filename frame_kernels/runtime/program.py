@@ -34,10 +34,10 @@ class Program:
         self.plan = make_plan(job, weights, wanted)
         self.saves_gradient = saves_gradient(job, self.plan)
         self.saves_signs = job.output == "rows" and job.form == "hinge" and [*wanted] == [True]
-        self.backend, self.launch = choice.prepare_for(
+        self.choice, self.launch = choice.prepare_for(
             job.backend, self.plan, weights, self.saves_gradient
         )
-        self._scale = choice.scaler(self.backend)
+        self._scale = choice.scaler(self.choice.name)
 
     def forward(
         self, weights: Sequence[Tensor], strength: float, signs: list[Tensor] | None = None

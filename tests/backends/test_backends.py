@@ -28,6 +28,7 @@ from tests.oracle import Case, error, expected, value_and_gradient
 
 def test_the_cpu_kernel_is_built_and_preferred():
     assert fk.available_backends("cpu") == ["cpu", "torch"]
+    assert fk.available_backends("xpu") == []
     assert fk.FrameRegularizer(torch.nn.Linear(2, 2)).backends == ["cpu"]
 
 

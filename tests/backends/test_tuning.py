@@ -1,6 +1,5 @@
 """Choosing by time, with a clock that each launch moves on by what the test says it costs."""
 
-import copy
 import functools
 from collections import Counter
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from torch import nn
 import frame_kernels as fk
 from frame_kernels.backends import choice
 from frame_kernels.backends.gpu import cuda, triton_launch, tuning
+from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.native import Unavailable
 from frame_kernels.core import timing
 from tests.conftest import INTERPRETING
@@ -69,8 +69,10 @@ def layer():
 
 
 def chosen(**options):
-    (name,) = fk.FrameRegularizer(layer(), **options).backends
-    return name, name.tiles
+    regularizer = fk.FrameRegularizer(layer(), **options)
+    (name,), (tiles,) = regularizer.backends, regularizer.tiles
+    assert type(name) is str  # so that it can go into any checkpoint or log
+    return name, tiles and Tiles(**tiles)
 
 
 @pytest.mark.parametrize("winner", CANDIDATES, ids=str)
@@ -81,17 +83,11 @@ def test_the_first_call_keeps_the_fastest(simulated, winner):
     regularizer()
     assert set(simulated.launched) == set(CANDIDATES)
     assert regularizer.backends == [winner[0]]
-    assert regularizer.backends[0].tiles == winner[1]
+    assert regularizer.tiles == [winner[1]._asdict()]
     simulated.launched, simulated.computes = [], True
     (2 * regularizer()).backward()
     assert simulated.launched == [winner]
     assert error(model.weight.grad, 2 * expected(model.weight.detach(), CASE)[1]) < 2e-3
-
-
-def test_a_choice_prints_its_tiles_and_is_stored_as_a_name(simulated):
-    name, _ = chosen()
-    assert (f"{name}", repr(name)) == ("triton", f"'triton' tuned to {tuning.INTERPRETED}")
-    assert type(copy.deepcopy(name)) is str
 
 
 def test_turning_it_off_goes_back_to_the_table(simulated, monkeypatch):

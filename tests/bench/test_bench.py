@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from bench.common import baselines, measure
-from bench.gpu.__main__ import run, stages
+from bench.gpu.__main__ import main, run, stages
 from tests import ROOT
 from tests.oracle import error
 
@@ -42,6 +42,19 @@ def test_a_stage_that_hangs_or_fails_is_reported(tmp_path):
     assert run([["-c", "import time; time.sleep(900)"]], 0.1, log, {}) == "timed out"
     assert run([["-c", "raise SystemExit('broken')"]], 500, log, {}) == "failed"
     assert log.read_text() == "broken\n"
+
+
+def test_an_interrupt_in_the_first_stage_leaves_a_report(tmp_path, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("bench.gpu.__main__.run", interrupted)
+    monkeypatch.setattr(sys, "argv", ["", "--rehearse", "--output", str(tmp_path)])
+    assert main() == 1
+    report = (tmp_path / "report.md").read_text()
+    assert "rehearsal" in report and report.count("interrupted") == 1
+    with pytest.raises(SystemExit):  # its rows would be mixed with the next run's
+        main()
 
 
 def test_gpu_script_rehearsal(tmp_path):
