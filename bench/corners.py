@@ -1,7 +1,8 @@
-"""Looks for layers on which we are slow: ``python -m bench.corners --seeds 0 300``.
+"""Looks for layers on which we are slow: ``python -m bench.corners --seeds 1000 1300``.
 
 Each seed is a random layer. "auto", "torch" and the plain forms take turns on it, forward and
-backward. The plain forms are the self-convolution and the FFT, under autograd.
+backward. The plain forms are the self-convolution and the FFT, under autograd. The cost
+estimates were fitted to seeds below 1,000.
 """
 
 import argparse
@@ -115,7 +116,7 @@ def growth(seconds: float) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser("python -m bench.corners", description=__doc__)
     add = parser.add_argument
-    add("--seeds", type=int, nargs=2, default=[0, 300], metavar=("FIRST", "END"))
+    add("--seeds", type=int, nargs=2, default=[1000, 1300], metavar=("FIRST", "END"))
     add("--seconds", type=float, default=0.05, help="for each contender on each layer")
     add("--shown", type=int, default=5, help="how many of the worst layers to list")
     options = parser.parse_args()

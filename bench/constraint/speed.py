@@ -66,12 +66,9 @@ def _step_over_penalty(model: nn.Module, bounds: tuple[float, float], rate: floa
 
 
 def training_step() -> Iterator[Row]:
-    images, labels = (
-        torch.rand(certified_classifier.BATCH, 32, 32, 3).permute(0, 3, 1, 2),
-        torch.randint(10, (64,)),
-    )
-
     def train(model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        images = torch.rand(certified_classifier.BATCH, 32, 32, 3).permute(0, 3, 1, 2)
+        labels = torch.randint(10, (len(images),))
         optimizer.zero_grad()
         certified_classifier.margin_loss(model(images), labels).backward()
         optimizer.step()
@@ -80,7 +77,7 @@ def training_step() -> Iterator[Row]:
     for name in ("unconstrained", "FrameConstraint", "orthogonium"):
         task = Certified(recipe="adam", rate=0, steps=0, batch=0, orthogonium=name == "orthogonium")
         model = task.model()
-        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
+        optimizer = torch.optim.Adam(model.parameters(), 3e-3)
         if name == "FrameConstraint":
             fk.FrameConstraint(model, (1, 1), optimizer=optimizer)
         calls[name] = partial(train, model, optimizer)

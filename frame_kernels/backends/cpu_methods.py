@@ -115,7 +115,9 @@ def _tiled_cost(bank: Bank) -> float:
     vectors, taps = math.ceil(bank.rows / _LANES), sum(bank.taps)
     lines = 0.8 * bank.rows * bank.columns + 42 * (bank.rows + bank.columns)
     transforms = taps * (0.28 * bank.rows * vectors + 0.2 * bank.columns * (vectors + 0.5))
-    return bank.groups * (point_count(*bank.taps) * (lines * vectors + transforms) + 500)
+    points = point_count(*bank.taps)
+    uncached = 1 + min(points, 20_000) / 8000  # a tile has every point
+    return bank.groups * (points * uncached * (lines * vectors + transforms) + 500)
 
 
 _COSTS: dict[str, Callable[[Bank], float]] = {

@@ -18,6 +18,8 @@ from frame_kernels.core.precision import in_pieces, products_are_rounded
 from frame_kernels.core.products import gram, product
 
 _CACHED_ENTRIES = 1 << 15
+_FFT_ENTRIES = 1 << 20
+_SERIES_INNERMOST = (0, 1, 2, 3)
 _MOST_POINTS = 200  # up to here, transforms are faster as matrices than as FFTs
 _ROUND_COMPLEX = ("cuda",)  # devices on which the settings reach complex products
 _FEW_ROWS = 4  # up to here, products are faster with the frequencies innermost
@@ -130,44 +132,58 @@ class Fourier:
 
     def gram(self) -> Tensor:
         x = self.values
-        if self.narrow:
-            products = torch.stack([(row.conj() * x).sum(2) for row in x.split(1, 1)], 1)
+        if x.shape[1] == 1:
+            squares = _sum_columns(torch.view_as_real(x).square())
+            products = (squares[..., 0] + squares[..., 1])[:, None].to(x.dtype)
+        elif self.narrow:
+            conjugates = x.conj_physical()
+            products = torch.stack([_sum_columns(row * conjugates) for row in x.split(1, 1)], 1)
         else:
-            products = _multiply(x.movedim(-1, 0).conj(), x.permute(3, 0, 2, 1)).movedim(0, -1)
-        return self._series(products, self.later).movedim(-1, 0)
+            products = _multiply(x.movedim(-1, 0), x.movedim(-1, 0).mH).movedim(0, -1)
+        return self._transformed(torch.fft.irfft, products, self.later).permute(3, 0, 2, 1)
 
     def adjoint(self, factors: Tensor) -> Tensor:
-        factors[0].mul_(0.5)  # lag 0 is its own mirror image
-        x, spread = self.values, self._spectra(factors.movedim(0, -1))
-        spread = spread.conj() + spread.transpose(1, 2)
+        x, later = self.values, factors.movedim(0, -1)
+        between = later.new_zeros(()).expand(*later.shape[:3], self.length + 1 - 2 * self.later)
+        spread = self._spectra(
+            torch.cat([later.transpose(1, 2), between, later[..., 1:].flip(-1)], -1)
+        )
         if self.narrow:
             sums = spread[:, :, :1] * x[:, :1]
             for j in range(1, x.shape[1]):
                 sums.addcmul_(spread[:, :, j : j + 1], x[:, j : j + 1])
         else:
             sums = _multiply(spread.movedim(-1, 0), x.movedim(-1, 0)).movedim(0, -1)
-        places = self._series(sums, math.prod(self.grid))
+        places = self._transformed(torch.fft.irfft, sums, math.prod(self.grid))
         return places.view(*places.shape[:3], *self.grid)[tuple(map(slice, self.shape))]
 
     def _spectra(self, series: Tensor) -> Tensor:
         """``[group, row, column, frequency]``, laid out for the products."""
-        shape, dtype = (*series.shape[:3], self.length // 2 + 1), series.dtype.to_complex()
-        order = (0, 1, 2, 3) if self.narrow else (3, 0, 1, 2)
-        out = torch.empty_permuted(shape, order, dtype=dtype, device=series.device)
-        return self._transformed(torch.fft.rfft, series, out)
+        order = _SERIES_INNERMOST if self.narrow else (3, 0, 1, 2)
+        return self._transformed(torch.fft.rfft, series, self.length // 2 + 1, order)
 
-    def _series(self, spectra: Tensor, size: int) -> Tensor:
-        out = spectra.new_empty(*spectra.shape[:3], size, dtype=spectra.dtype.to_real())
-        return self._transformed(torch.fft.irfft, spectra, out)
-
-    def _transformed(self, fft: Callable[..., Tensor], source: Tensor, out: Tensor) -> Tensor:
-        """On the CPU a few at a time: they stay in cache, and an interrupt need not wait."""
-        size = out.shape[3]
-        step = max(16, 4 * _CACHED_ENTRIES // self.length) if out.is_cpu else out.numel()
-        parts = zip(source.flatten(0, 2).split(step), out.view(-1, size).split(step), strict=True)
-        for part, target in parts:
-            target.copy_(fft(part, self.length)[:, :size])
+    def _transformed(
+        self,
+        fft: Callable[..., Tensor],
+        source: Tensor,
+        size: int,
+        order: tuple[int, ...] = _SERIES_INNERMOST,
+    ) -> Tensor:
+        """The first `size` entries. On the CPU in parts, for the cache and for an interrupt."""
+        series, shape = source.flatten(0, 2), (*source.shape[:3], size)
+        step = max(16, _FFT_ENTRIES // self.length) if source.is_cpu else len(series)
+        first: Tensor = fft(series[:step], self.length)[:, :size]
+        if step >= len(series) and order == _SERIES_INNERMOST:
+            return first.view(shape)
+        out = torch.empty_permuted(shape, order, dtype=first.dtype, device=first.device)
+        for index, target in enumerate(out.view(-1, size).split(step)):
+            part = series[index * step :][:step]
+            target.copy_(fft(part, self.length)[:, :size] if index else first)
         return out
+
+
+def _sum_columns(products: Tensor) -> Tensor:
+    return products.sum(2) if products.shape[2] > 1 else products[:, :, 0]
 
 
 def _is_rounded(operand: Tensor) -> bool:

@@ -115,7 +115,7 @@ def _dead_zone(bank: Tensor, diagonal: Tensor, sizes: Tensor, pairs: Tensor) -> 
     # Many true entries are that small here. Only zeros and short mantissas make exact zeros.
     rows = bank.flatten(2)
     bits = rows.view(torch.int32 if rows.itemsize == 4 else torch.int64)
-    coarse = (rows.abs().amin(2) == 0) | ((bits & 0xFFF).amax(2) == 0)
+    coarse = ~rows.all(2) | ((bits[..., :256] & 0xFFF).amax(2) == 0)
     return pairs.mul_(coarse[..., None] | coarse[:, None])
 
 
