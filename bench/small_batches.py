@@ -43,7 +43,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batch", type=int, default=32)
     parser.add_argument("--seconds", type=float, default=20, help="for each contender")
+    parser.add_argument("--precision", choices=("highest", "high"), default="highest")
     options = parser.parse_args(argv)
+    torch.set_float32_matmul_precision(options.precision)
     calls = {"none": training(options.batch, None)}
     calls |= {f"every={every}": training(options.batch, every) for every in EVERY}
     times = measure.compare(calls, options.seconds)

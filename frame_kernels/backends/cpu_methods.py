@@ -117,7 +117,9 @@ def _tiled_cost(bank: Bank) -> float:
     transforms = taps * (0.28 * bank.rows * vectors + 0.2 * bank.columns * (vectors + 0.5))
     points = point_count(*bank.taps)
     uncached = 1 + min(points, 20_000) / 8000  # a tile has every point
-    return bank.groups * (points * uncached * (lines * vectors + transforms) + 500)
+    values = 4 * _LANES * points * vectors * bank.columns  # bytes
+    fresh = 6 * values * (values > 1 << 26)  # a workspace of several times that is not kept
+    return bank.groups * (points * uncached * (lines * vectors + transforms) + 500) + fresh
 
 
 _COSTS: dict[str, Callable[[Bank], float]] = {

@@ -50,8 +50,10 @@ def _is_long_on_cpu(bank: Bank) -> bool:
     """In cycles, fitted to times of random layers like those of `cpu_methods`."""
     each_lag = bank.rows * (bank.columns * (16 + bank.rows / 2) + 15 * bank.rows)
     fft = 1.2e6 + bank.groups * bank.lags * each_lag
-    # Few rows are few tasks, so near a tie the FFT makes more of several threads.
-    return 0.85 * fft < cpu_methods.cost(bank) * _SLOWER[cpu.instruction_set()]
+    # With many groups the kernel makes more of several threads, and with few the FFT does.
+    return (1.3 if bank.groups >= 32 else 0.85) * fft < cpu_methods.cost(bank) * _SLOWER[
+        cpu.instruction_set()
+    ]
 
 
 def _is_long_on_gpu(bank: Bank) -> bool:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 _LARGE_PRODUCT = 1 << 22  # multiplications
 _HALVED_ROWS = 512
-_LONG_PRODUCT = 1 << 34  # past this, an interrupt would have to wait
+_LONG_PRODUCT = 1 << 35  # past this, an interrupt would have to wait
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
