@@ -32,7 +32,7 @@ def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
     long = sorted(set(range(len(plan.layers))) - set(short))
     if not long:
         return kernel
-    # Slices, since a tensor of indices would have to be uploaded, and to outlive any CUDA graph.
+    # Slices, since a tensor of indices would have to be uploaded, and kept for a CUDA graph.
     gaps = enumerate(itertools.pairwise([-1, *long, len(plan.layers)]))
     runs = [(slice(a + 1, b), slice(a + 1 - n, b - n)) for n, (a, b) in gaps if a + 1 < b]
 
@@ -51,9 +51,8 @@ def _is_long_on_cpu(bank: Bank) -> bool:
     each_lag = bank.rows * (bank.columns * (16 + bank.rows / 2) + 15 * bank.rows)
     fft = 1.2e6 + bank.groups * bank.lags * each_lag
     # With many groups the kernel makes more of several threads, and with few the FFT does.
-    return (1.3 if bank.groups >= 32 else 0.85) * fft < cpu_methods.cost(bank) * _SLOWER[
-        cpu.instruction_set()
-    ]
+    fft *= 1.3 if bank.groups >= 32 else 0.85
+    return fft < cpu_methods.cost(bank) * _SLOWER[cpu.instruction_set()]
 
 
 def _is_long_on_gpu(bank: Bank) -> bool:
