@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import BackendName
 from frame_kernels.core.validation import checked_backend, checked_bounds, is_sharded
+from frame_kernels.model.layer import Layer
 from frame_kernels.model.selection import GivenBounds, Selection
 from frame_kernels.training.optimizers import after_each_step, check_trains, checked_optimizer
 from frame_kernels.training.projection import TOLERANCE, Projection, bounds_of, project
@@ -157,14 +158,11 @@ class FrameConstraint:
         layers = self._targets.layers
         for index in chosen:
             self._check(index, stored[index])
-        weights = {
-            i: stored[i] if is_sharded(stored[i]) else own_part(layers[i], stored[i])
-            for i in chosen
-        }
+        weights = {i: _own_layout(layers[i], stored[i]) for i in chosen}
         banks = {index: bank_of(x.shape, layers[index].geometry) for index, x in weights.items()}
         alike: dict[Hashable, list[int]] = {}
         for index in sorted(chosen, key=lambda index: work(banks[index])):
-            weight, tight = weights[index], is_tight(self._bounds[index])
+            weight, tight = stored[index], is_tight(self._bounds[index])
             alone = is_sharded(weight) and (index,)  # one is gathered at a time
             kind = (tight, banks[index].tap_count > 1, weight.device, weight.dtype, alone)
             alike.setdefault(kind, []).append(index)
@@ -174,7 +172,7 @@ class FrameConstraint:
             bounds = [self._bounds[index] for index in indices]
             make = TightPull if is_tight(bounds[0]) else WidePull
             pull = make(*own, bounds, self._passes, self._backend)
-            if not is_sharded(weights[indices[0]]):
+            if not is_sharded(stored[indices[0]]):
                 pull.check([weights[index] for index in indices])
             pulls.append((indices, pull))
         self._plans = dict(list(self._plans.items())[-_KEPT_PLANS:]) | {key: pulls}
@@ -188,6 +186,13 @@ class FrameConstraint:
         self._versions |= {index: stored[index]._version for index in new}
         self._active = chosen
         return projection
+
+
+def _own_layout(layer: Layer, stored: Tensor) -> Tensor:
+    """The layer's part of `stored`; of a sharded one, just its shape."""
+    return own_part(
+        layer, torch.empty(stored.shape, device="meta") if is_sharded(stored) else stored
+    )
 
 
 def check_arguments(bounds: GivenBounds, options: dict[str, Any]) -> None:
