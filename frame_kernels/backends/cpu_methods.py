@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -54,13 +55,13 @@ class Methods:
 
     def of(self, layer: LayerPlan) -> MethodRecord:
         bank, size = layer.bank, math.prod(layer.shape)
-        kind = min(_COSTS, key=lambda kind: _COSTS[kind](bank))
+        kind, cycles = cheapest(bank)
         if kind != "tiled":
-            return MethodRecord(cost(bank), size, int(kind == "sliced"))
+            return MethodRecord(cycles, size, int(kind == "sliced"))
         partner = partners(bank.taps)
         axes = zip(*map(self._axis, three_axes(bank.taps)), strict=True)
         rounds = self._may_round and min(bank.rows, bank.columns) >= _ROUNDED_SIDE
-        fields = (cost(bank), size, 0, len(partner), self._table.add(partner), *sum(axes, ()))
+        fields = (cycles, size, 0, len(partner), self._table.add(partner), *sum(axes, ()))
         return MethodRecord._make((*fields, *dead_zone(self._real), int(rounds)))
 
     def _axis(self, taps: int) -> list[int]:
@@ -93,9 +94,9 @@ class Methods:
         return self._table.add(np.resize(reals, round_up(matrix.size, 2)).view(np.int64))
 
 
-def cost(bank: Bank) -> float:
-    """In cycles with AVX-512: mostly within 30% of the times that it was fitted to."""
-    return min(of(bank) for of in _COSTS.values())
+def cheapest(bank: Bank) -> tuple[str, float]:
+    """A method and its cycles with AVX-512: mostly within 30% of the times that were fitted."""
+    return min(((kind, of(bank)) for kind, of in _COSTS.items()), key=itemgetter(1))
 
 
 def _direct_cost(bank: Bank, sliced: bool) -> float:

@@ -52,7 +52,7 @@ def _is_long_on_cpu(bank: Bank) -> bool:
     fft = 1.2e6 + bank.groups * bank.lags * each_lag
     # With many groups the kernel makes more of several threads, and with few the FFT does.
     fft *= 1.3 if bank.groups >= 32 else 0.85
-    return fft < cpu_methods.cost(bank) * _SLOWER[cpu.instruction_set()]
+    return fft < cpu_methods.cheapest(bank)[1] * _SLOWER[cpu.instruction_set()]
 
 
 def _is_long_on_gpu(bank: Bank) -> bool:

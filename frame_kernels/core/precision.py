@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_ROUNDING = ("tf32", "bf16")
+
 
 @functools.cache
 def predates_tf32(device: torch.device) -> bool:
@@ -17,7 +19,7 @@ def predates_tf32(device: torch.device) -> bool:
 def cpu_may_round() -> bool:
     """What ``torch.set_float32_matmul_precision`` allows at "high" and at "medium"."""
     backends: Any = torch.backends
-    return backends.mkldnn.matmul.fp32_precision in ("tf32", "bf16")
+    return backends.mkldnn.matmul.fp32_precision in _ROUNDING
 
 
 def products_are_rounded(device: torch.device, convolutions: bool = True) -> bool:
@@ -27,7 +29,7 @@ def products_are_rounded(device: torch.device, convolutions: bool = True) -> boo
         "cuda": [backends.cuda.matmul, backends.cudnn.conv],
         "cpu": [backends.mkldnn.matmul, backends.mkldnn.conv],
     }.get(device.type, [])
-    allowed = any(x.fp32_precision in ("tf32", "bf16") for x in settings[: 1 + convolutions])
+    allowed = any(x.fp32_precision in _ROUNDING for x in settings[: 1 + convolutions])
     return allowed and not predates_tf32(device)
 
 
