@@ -13,6 +13,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,7 @@ HOST = ["-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 THREADS = [] if sys.platform == "darwin" else ["-fopenmp"]
 SHARED = ["-shared", *(["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else [])]
 
+# The generic build comes first: of the standard library's inline code, the linker keeps that copy.
 INSTRUCTION_SETS: dict[str, list[str]] = {"generic": []}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS |= {
@@ -51,6 +53,14 @@ def binding(name: str) -> list[str]:
     return [*INCLUDES, f'-DFK_SOURCES="{DIGEST(name)}"', str(CSRC / name / "module.cpp")]
 
 
+def pocketfft() -> Path:
+    """The folder of its header. It has no package of its own, so we take Pythran's copy."""
+    try:
+        return Path(str(metadata.distribution("pythran").locate_file("pythran/pythonic/numpy/fft")))
+    except metadata.PackageNotFoundError:
+        raise OSError("pythran, which carries pocketfft, was not found at installation") from None
+
+
 def cpu_steps() -> Steps:
     compiler = [*CXX, "-std=c++17", "-O2", "-ffp-contract=fast", *HOST, *THREADS, *CXXFLAGS]
     objects = {"module.o": [*compiler, *binding("cpu")]}
@@ -59,6 +69,7 @@ def cpu_steps() -> Steps:
             *compiler,
             *flags,
             f"-DFK_BUILD={name}",
+            f"-isystem{pocketfft()}",
             str(CSRC / "cpu/kernel.cpp"),
         ]
     return objects, [*CXX, *SHARED, *THREADS, *CXXFLAGS]

@@ -72,6 +72,15 @@ def fresh_caches(monkeypatch):
         monkeypatch.setattr(choice, name, functools.cache(getattr(choice, name).__wrapped__))
 
 
+@pytest.fixture(params=["avx512", "avx2", "generic"])
+def build(request, monkeypatch, fresh_caches):
+    """Each build of the CPU kernel."""
+    if request.param not in native.load("_cpu").instruction_sets():
+        pytest.skip("this processor cannot run it")
+    monkeypatch.setenv("FRAME_KERNELS_ISA", request.param)
+    return request.param
+
+
 @pytest.fixture(scope="session")
 def emulated_module():
     return emulator.load(emulator.build())

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "kernel.h"
-#include "simd.h"
+#include "move.h"
 
 namespace fk::cpu {
 namespace {
@@ -33,8 +33,10 @@ struct Watch {
   Clock::time_point due = interrupted ? Clock::now() + PERIOD : Clock::time_point();
 
   bool goes_on() {
-    if (interrupted && !ended && Clock::now() > due)
-      ended = interrupted(), due = Clock::now() + PERIOD;
+    if (interrupted && !ended && Clock::now() > due) {
+      if (interrupted()) ended = true;
+      due = Clock::now() + PERIOD;
+    }
     return !ended;
   }
 };
@@ -195,17 +197,27 @@ struct Context {
       gradient[at] = damping * gradient[at] + (layer.follows ? own * weight[at] : 0);
   }
 
-  // Where each tap of some columns lies within a row of this phase; -1 for padding.
-  void locate(const Addressing& tensor, Index row_phase, Index column, Index columns,
-              Index* offsets) const {
-    const Index taps = layer.tap_count();
-    Index channel = column / layer.column_phases, phase = column % layer.column_phases;
-    for (Index c = 0; c < columns; ++c) {
-      const Index* table = problem.table + tensor.taps_at + (row_phase + phase) * taps;
-      for (Index t = 0; t < taps; ++t)
-        *offsets++ = table[t] < 0 ? -1 : channel * tensor.column + table[t];
-      if (++phase == layer.column_phases) phase = 0, ++channel;
-    }
+  // The lines of a tile[column][tap][lane] of some columns, within a row of this phase. They leave
+  // padding out, and are in the tensor's order if that is a usual one. Returns their end.
+  Line* locate(const Addressing& tensor, Index row_phase, Index column, Index columns, Index lanes,
+               Line* lines) const {
+    const Index taps = layer.tap_count(), phases = layer.column_phases, step = tensor.column;
+    const Index* const table = problem.table + tensor.taps_at + row_phase * taps;
+    const Index* const order = problem.table + method.order_at;
+    const Index first = column / phases, end = ceil_div(column + columns, phases);
+    const Index before = column * taps, size = columns * taps, kernel = phases * taps;
+    const auto add = [&](Index channel, Index entry) FK_INLINED {
+      const Index line = channel * kernel + entry - before;
+      if (table[entry] >= 0 && line >= 0 && line < size)
+        *lines++ = {line * lanes, channel * step + table[entry]};
+    };
+    if (step == 1)
+      for (Index k = 0; k < kernel; ++k)
+        for (Index channel = first; channel < end; ++channel) add(channel, order[k]);
+    else
+      for (Index channel = first; channel < end; ++channel)
+        for (Index k = 0; k < kernel; ++k) add(channel, order[k]);
+    return lines;
   }
 };
 

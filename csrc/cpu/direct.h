@@ -19,7 +19,7 @@ class Direct {
   Direct(const Context<Real>& context, Arena& shared, Arena& own)
       : context(context),
         layer(context.layer),
-        sliced(context.method.sliced),
+        sliced(context.method.kind == SLICED),
         taps(layer.tap_count()),
         lags(layer.lags()),
         channels(layer.columns / layer.column_phases),
@@ -31,7 +31,7 @@ class Direct {
         owns(shared.take<V>(layer.rows)),
         slopes(shared.take<V>(layer.rows)),
         gradient(own.take<V>(row_size)),
-        offsets(own.take<Index>(row_size)) {}
+        lines(own.take<Line>(row_size)) {}
 
   void run(Index unit, const Team& team) {
     group = sliced ? unit : unit * N, groups = sliced ? 1 : min(N, layer.groups - group);
@@ -61,12 +61,12 @@ class Direct {
 
   template <bool ADD = false, class Element>
   void move_row(Index i, V* row, Element* tensor, const Addressing& at) {
-    const Index count = sliced ? layer.column_phases : columns, lines = count * taps;
-    context.locate(at, i % layer.row_phases, 0, count, offsets);
+    const Index count = sliced ? layer.column_phases : columns;
+    const Line* end = context.locate(at, i % layer.row_phases, 0, count, N, lines);
     tensor += group * at.group + i / layer.row_phases * at.row;
     for (Index slice = 0; slice < columns / count; ++slice)
-      move<ADD>(reinterpret_cast<Real*>(row + slice * lines), N, 1, tensor + slice * N * at.column,
-                sliced ? at.column : at.group, offsets, lines,
+      move<ADD>(reinterpret_cast<Real*>(row + slice * count * taps), 1,
+                tensor + slice * N * at.column, sliced ? at.column : at.group, lines, end,
                 sliced ? min(N, channels - slice * N) : groups);
   }
 
@@ -167,7 +167,7 @@ class Direct {
   V* const owns;
   V* const slopes;
   V* const gradient;  // [column][tap]
-  Index* const offsets;
+  Line* const lines;
   Index group = 0, groups = 0;
 };
 

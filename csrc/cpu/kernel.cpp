@@ -1,6 +1,6 @@
 // Schedules a model's layers on the threads. Compiled once per instruction set, as FK_BUILD.
 //
-// A unit is one group, or one vector of the groups of a direct layer. Large units run
+// A unit is one group, or as many groups as fill a method's vectors. Large units run
 // one after another with all threads on each; small ones run side by side, one to a thread. No sum
 // depends on the schedule, so results are equal to the bit for any number of threads.
 //
@@ -11,6 +11,7 @@
 #endif
 
 #include "direct.h"
+#include "spectral.h"
 #include "tiled.h"
 
 namespace fk::cpu {
@@ -22,8 +23,9 @@ constexpr Index SOLO_BYTES = 8 << 20;  // the most shared memory that each threa
 
 template <class Real, class Body>
 void with_method(const Context<Real>& context, Arena& shared, Arena& own, Body body) {
-  if (context.method.direct()) body(Direct<Real>(context, shared, own));
-  else body(Tiled<Real>(context, shared, own));
+  if (context.method.kind == TILED) body(Tiled<Real>(context, shared, own));
+  else if (context.method.kind == SPECTRAL) body(Spectral<Real>(context, shared, own));
+  else body(Direct<Real>(context, shared, own));
 }
 
 struct Needs {
@@ -71,7 +73,7 @@ struct Schedule {
 };
 
 template <class Real>
-void run_as(const Problem& problem, const Call& call) {
+bool run_as(const Problem& problem, const Call& call) {
   const Schedule<Real> schedule(problem, call.threads);
   Buffers<Real> buffers;
   std::memcpy(&buffers, call.buffers, sizeof buffers);
@@ -138,11 +140,12 @@ void run_as(const Problem& problem, const Call& call) {
 #else
   work(0, 1);
 #endif
-  if (ended) return;
+  if (ended) return false;
   for (Index i = 0; !together && i < problem.layer_count; ++i) finish(i);
   double total = 0;
   for (Index i = 0; i < problem.layer_count; ++i) total += notes[i].value;
   *buffers.total = Real(total);
+  return true;
 }
 
 Needs needs(const Problem& problem, Index i) {
@@ -150,7 +153,8 @@ Needs needs(const Problem& problem, Index i) {
 }
 
 Index layer_workspace(const Problem& problem, Index i) {
-  return needs(problem, i).shared + needs(problem, i).own;
+  const Needs layer = needs(problem, i);
+  return layer.shared + layer.own;
 }
 
 Index sign_bytes(const Problem& problem) { return needs(problem, 0).signs; }
@@ -163,8 +167,8 @@ Index workspace(const Problem& problem, int threads) {
                       : bytes(Schedule<float>(problem, threads));
 }
 
-void run(const Problem& problem, const Call& call) {
-  problem.wide ? run_as<double>(problem, call) : run_as<float>(problem, call);
+bool run(const Problem& problem, const Call& call) {
+  return problem.wide ? run_as<double>(problem, call) : run_as<float>(problem, call);
 }
 
 }  // namespace

@@ -20,17 +20,18 @@ struct AxisRecord {
   SparseRecord before, after;
 };
 
+enum Kind : Index { DIRECT, SLICED, TILED, SPECTRAL };  // the first two are in direct.h
+
 // How one layer is computed; see MethodRecord in backends/cpu_methods.py.
 struct Method {
   double cost;
-  Index size;    // of the weight, in elements
-  Index sliced;  // see direct.h
+  Index size;  // of the weight, in elements
+  Kind kind;
+  Index order_at;  // [column phases * taps]: a channel's entries, as they follow in memory
+  double dead_norms, dead_sums;
   Index points, partner_at;
   Index evaluate_at[3], interpolate_at[3], spread_at[3], collect_at[3];  // the last two transposed
-  double dead_norms, dead_sums;
-  Index rounds;  // to 16-bit integers
-
-  FK_INLINE bool direct() const { return points == 0; }
+  Index rounds;                                                          // to 16-bit integers
 };
 
 struct Problem {
@@ -58,7 +59,7 @@ struct Build {
   Index (*workspace)(const Problem&, int threads);
   Index (*sign_bytes)(const Problem&);
   bool (*multiplies_pairs)();
-  void (*run)(const Problem&, const Call&);
+  bool (*run)(const Problem&, const Call&);  // false if interrupted, or out of memory
 };
 
 extern const Build avx512, avx2, generic;

@@ -80,15 +80,17 @@ class Kernel {
            double strength, std::uintptr_t memory, int threads, std::uintptr_t signs,
            bool main_thread) const {
     if (weights.size() != order.size()) throw py::value_error("expected one weight per layer");
+    bool completed;
     {
       const py::gil_scoped_release unlocked;
       prefer_huge_pages(buffers[3], gradient_bytes);
       prefer_huge_pages(memory, workspace(threads));
-      build->run(problem,
-                 {weights.data(), buffers.data(), strength, reinterpret_cast<char*>(memory),
-                  threads, reinterpret_cast<char*>(signs), main_thread ? interrupted : nullptr});
+      completed = build->run(
+          problem, {weights.data(), buffers.data(), strength, reinterpret_cast<char*>(memory),
+                    threads, reinterpret_cast<char*>(signs), main_thread ? interrupted : nullptr});
     }
     if (PyErr_Occurred()) throw py::error_already_set();
+    if (!completed) throw std::bad_alloc();
   }
 
  private:

@@ -8,68 +8,95 @@ namespace {
 
 constexpr Index MOST_LANE_BYTES = 256;  // of a tile
 
-// For `run` lines that fill the tensor from `other` on, lane after lane, as a kernel's taps do.
+// Where the first lane of a tile's line lies, in the tile and in the tensor.
+struct Line {
+  Index own, other;
+};
+
+template <bool ADD, class Real>
+FK_INLINE void put(Real* to, Vector<Real> vector) {
+  store(to, ADD ? load(to) + vector : vector);
+}
+
+// For at least a vector of lines that lie side by side from `other` on. The last square overlaps
+// the one before it.
+template <bool ADD, class Real, class Element>
+FK_INLINE void move_squares(Real* tile, const Line* lines, Element* other, Index stride, Index run,
+                            Index lanes) {
+  using V = Vector<Real>;
+  constexpr Index N = LANES<Real>;
+  for (Index done = 0; done < run; done += N) {
+    const Index first = min(done, run - N);
+    for (Index lane = 0; lane < lanes; lane += N) {
+      Element* const corner = other + lane * stride + first;
+      const auto own = [&](int i) FK_INLINED { return tile + lines[first + i].own + lane; };
+      if constexpr (std::is_const_v<Element>)
+        transpose<Real>([&](int i) FK_INLINED { return load<Real>(corner + i * stride); },
+                        [&](int j, V line) FK_INLINED { store(own(j), line); });
+      else
+        transpose<Real>([&](int i)
+                            FK_INLINED { return ADD && first + i < done ? V{} : load(own(i)); },
+                        [&](int j, V part) FK_INLINED { put<ADD>(corner + j * stride, part); });
+    }
+  }
+}
+
+// For fewer lines that fill the tensor from `other` on, lane after lane, as a kernel's taps do.
 // The transposes overlap and pass the end, so they work on a copy.
 template <bool ADD, class Real, class Element>
-void move_interleaved(Real* own, Index line_stride, Element* other, Index run, Index lanes) {
+void move_interleaved(Real* tile, const Line* lines, Element* other, Index run, Index lanes) {
+  using V = Vector<Real>;
   constexpr Index N = LANES<Real>;
   alignas(VECTOR_BYTES) Real copy[MOST_LANE_BYTES / sizeof(Real) * N];
   if constexpr (std::is_const_v<Element>) {
     for (Index at = 0; at < lanes * run; at += N) store(copy + at, load<Real>(other + at));
-    store(copy + lanes * run, Vector<Real>{});
+    store(copy + lanes * run, V{});
     for (Index lane = 0; lane < lanes; lane += N)
-      transpose<Real>(copy + lane * run, run, own + lane, line_stride, N, run);
+      transpose<Real>([&](int i) FK_INLINED { return load(copy + (lane + i) * run); },
+                      [&](int j, V line) FK_INLINED {
+                        if (j < run) store(tile + lines[j].own + lane, line);
+                      });
   } else {
     for (Index lane = 0; lane < lanes; lane += N)
-      transpose<Real>(own + lane, line_stride, copy + lane * run, run, run);
-    for (Index at = 0; at < lanes * run; at += N)
-      store(other + at, ADD ? load<Real>(other + at) + load(copy + at) : load(copy + at));
+      transpose<Real>([&](int i)
+                          FK_INLINED { return i < run ? load(tile + lines[i].own + lane) : V{}; },
+                      [&](int j, V part) FK_INLINED { store(copy + (lane + j) * run, part); });
+    for (Index at = 0; at < lanes * run; at += N) put<ADD>(other + at, load(copy + at));
   }
 }
 
-// Copies between tile[line][lane] and tensor[offsets[line] + lane * stride]: into the tile if the
-// tensor is const, else out of it, or with ADD onto it. Padding lines are skipped, as are lanes
-// from `lanes` on.
+// Copies between tile[line.own + lane * lane_stride] and tensor[line.other + lane * stride]: into
+// the tile if the tensor is const, else out of it, or with ADD onto it.
 template <bool ADD, class Real, class Element>
-void move(Real* tile, Index line_stride, Index lane_stride, Element* tensor, Index stride,
-          const Index* offsets, Index lines, Index lanes) {
+void move(Real* tile, Index lane_stride, Element* tensor, Index stride, const Line* lines,
+          const Line* end, Index lanes) {
   constexpr bool READ = std::is_const_v<Element>;
   constexpr Index N = LANES<Real>;
   const Index whole = lane_stride == 1 ? lanes / N * N : 0;
-  for (Index line = 0; line < lines;) {
-    Real* own = tile + line * line_stride;
-    if (offsets[line] < 0) {
-      ++line;
-      continue;
-    }
-    Element* other = tensor + offsets[line];
-    Index run = 1, lane = 0;  // of lines that lie side by side in the tensor
-    while (run < N && line + run < lines && offsets[line + run] == offsets[line] + run) ++run;
-    if (run == N)
-      for (; lane < whole; lane += N) {
-        if constexpr (READ) transpose<Real>(other + lane * stride, stride, own + lane, line_stride);
-        else transpose<Real, ADD>(own + lane, line_stride, other + lane * stride, stride);
-      }
+  for (Index run; lines < end; lines += run) {  // of lines that lie side by side in the tensor
+    for (run = 1; lines + run < end && lines[run].other == lines->other + run;) ++run;
+    Element* other = tensor + lines->other;
+    Index lane = 0;
+    if (run >= N) move_squares<ADD>(tile, lines, other, stride, run, lane = whole);
     else if (run == stride && 4 * run >= N && run > 1 && whole) {
       // Such runs lie far apart, and each is too short for the processor to fetch ahead.
-      if (line + 2 * run < lines && offsets[line + 2 * run] >= 0)
-        for (Index at = 0; at < whole * run; at += CACHE_LINE / sizeof(Real))
-          __builtin_prefetch(tensor + offsets[line + 2 * run] + at, !READ);
-      move_interleaved<ADD>(own, line_stride, other, run, lane = whole);
+      for (Index at = 0; 2 * run < end - lines && at < whole * run; at += CACHE_LINE / sizeof(Real))
+        __builtin_prefetch(tensor + lines[2 * run].other + at, !READ);
+      move_interleaved<ADD>(tile, lines, other, run, lane = whole);
     } else if (run == 1 && stride == 1)
       for (; lane < whole; lane += N) {
-        if constexpr (READ) store(own + lane, load<Real>(other + lane));
-        else
-          store(other + lane, ADD ? load<Real>(other + lane) + load(own + lane) : load(own + lane));
+        if constexpr (READ) store(tile + lines->own + lane, load<Real>(other + lane));
+        else put<ADD>(other + lane, load(tile + lines->own + lane));
       }
-    for (Index i = 0; i < run; ++i)
+    for (Index i = 0; lane < lanes && i < run; ++i) {
+      Real* const own = tile + lines[i].own;
 #pragma GCC unroll 4
       for (Index l = lane; l < lanes; ++l) {
-        if constexpr (READ) own[i * line_stride + l * lane_stride] = other[i + l * stride];
-        else if constexpr (ADD) other[i + l * stride] += own[i * line_stride + l * lane_stride];
-        else other[i + l * stride] = own[i * line_stride + l * lane_stride];
+        if constexpr (READ) own[l * lane_stride] = other[i + l * stride];
+        else if constexpr (ADD) other[i + l * stride] += own[l * lane_stride];
+        else other[i + l * stride] = own[l * lane_stride];
       }
-    line += run;
+    }
   }
 }
 

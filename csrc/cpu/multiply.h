@@ -59,7 +59,7 @@ FK_INLINE void multiply_tile(const Product<Real>& shape, Index top, Index lane, 
     }
     a += a_step, b += b_step;
   } while (--step);
-  const auto finish = [&](auto accumulate) __attribute__((always_inline)) {
+  const auto finish = [&](auto accumulate) FK_INLINED {
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; ++row) {
       const Real unit = PAIRS && shape.row_units ? shape.row_units[top + row] : 1;
@@ -93,15 +93,13 @@ void multiply(const Product<Real>& shape, const Real* a, const Real* b, Real* c)
   }
   for (Index row = 0; row < shape.rows; row += TILE_ROWS)
     for (Index lane = 0; lane < shape.width; lane += TILE_WIDTH)
-      with_constant<TILE_VECTORS>(min(TILE_WIDTH, shape.width - lane) / LANES<Real>,
-                                  [&](auto vectors) __attribute__((always_inline)) {
-                                    with_constant<TILE_ROWS>(
-                                        min(TILE_ROWS, shape.rows - row),
-                                        [&](auto rows) __attribute__((always_inline)) {
-                                          multiply_tile<Real, rows, vectors, FETCH, PAIRS>(
-                                              shape, row, lane, a, b, c, fetched, pace);
-                                        });
-                                  });
+      with_constant<TILE_VECTORS>(
+          min(TILE_WIDTH, shape.width - lane) / LANES<Real>, [&](auto vectors) FK_INLINED {
+            with_constant<TILE_ROWS>(min(TILE_ROWS, shape.rows - row), [&](auto rows) FK_INLINED {
+              multiply_tile<Real, rows, vectors, FETCH, PAIRS>(shape, row, lane, a, b, c, fetched,
+                                                               pace);
+            });
+          });
 }
 
 }  // namespace

@@ -115,7 +115,7 @@ class Separable {
     const Index* input = table + stage.inputs_at;
     const Real* factor = reals(stage.factors_at);
     const Index outputs = stage.outputs, terms = stage.terms;
-    with_constant<4>(lanes / N, [&](auto vectors) __attribute__((always_inline)) {
+    with_constant<4>(lanes / N, [&](auto vectors) FK_INLINED {
       for (Index output = 0; output < outputs; ++output, to += to_stride) {
         Vector<Real> sums[vectors] = {};
         for (Index term = 0; term < terms; ++term, ++input, ++factor)

@@ -13,6 +13,8 @@
 
 #include "../plan.h"
 
+#define FK_INLINED __attribute__((always_inline))  // for a lambda
+
 namespace fk::cpu {
 namespace {
 
@@ -28,16 +30,16 @@ constexpr int VECTOR_BYTES = 16, REGISTERS = 16;
 
 constexpr Index CACHE_LINE = 64;
 
-template <class Real>
+template <class Real, int BYTES = VECTOR_BYTES>
 struct Simd {
   using Int = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
-  typedef Real Vector __attribute__((vector_size(VECTOR_BYTES)));
-  typedef Int Ints __attribute__((vector_size(VECTOR_BYTES)));
-  typedef std::make_unsigned_t<Int> Bits __attribute__((vector_size(VECTOR_BYTES)));
+  typedef Real Vector __attribute__((vector_size(BYTES)));
+  typedef Int Ints __attribute__((vector_size(BYTES)));
+  typedef std::make_unsigned_t<Int> Bits __attribute__((vector_size(BYTES)));
 };
 
-template <class Real>
-using Vector = typename Simd<Real>::Vector;
+template <class Real, int BYTES = VECTOR_BYTES>
+using Vector = typename Simd<Real, BYTES>::Vector;
 
 template <class Real>
 constexpr Index LANES = VECTOR_BYTES / sizeof(Real);
@@ -104,16 +106,15 @@ FK_INLINE Vector<Real> zip(Vector<Real> a, Vector<Real> b, std::integer_sequence
 #endif
 }
 
-// Transposes a square of LANES by LANES. Without ADD, moves bits without interpreting them.
-// Only the first `reads` rows are read, and only the first `writes` written.
-template <class Real, bool ADD = false>
-FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to_stride,
-                         Index reads = LANES<Real>, Index writes = LANES<Real>) {
+// Transposes a square of LANES by LANES, whose row i is read(i), into write(j, column j). It moves
+// bits without interpreting them.
+template <class Real, class Read, class Write>
+FK_INLINE void transpose(Read read, Write write) {
   constexpr int N = LANES<Real>;
   constexpr auto lanes = std::make_integer_sequence<int, N>();
   Vector<Real> rows[N], zipped[N];
 #pragma GCC unroll 16
-  for (int i = 0; i < N; ++i) rows[i] = i < reads ? load(from + i * from_stride) : Vector<Real>{};
+  for (int i = 0; i < N; ++i) rows[i] = read(i);
 #pragma GCC unroll 4
   for (int round = 0; round < __builtin_ctz(N); ++round) {
 #pragma GCC unroll 8
@@ -125,9 +126,18 @@ FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to
     for (int i = 0; i < N; ++i) rows[i] = zipped[i];
   }
 #pragma GCC unroll 16
-  for (int i = 0; i < N; ++i)
-    if (i < writes)
-      store(to + i * to_stride, ADD ? load<Real>(to + i * to_stride) + rows[i] : rows[i]);
+  for (int j = 0; j < N; ++j) write(j, rows[j]);
+}
+
+// Only the first `reads` rows are read, and only the first `writes` written.
+template <class Real>
+FK_INLINE void transpose(const Real* from, Index from_stride, Real* to, Index to_stride,
+                         Index reads = LANES<Real>, Index writes = LANES<Real>) {
+  transpose<Real>(
+      [&](int i) FK_INLINED { return i < reads ? load(from + i * from_stride) : Vector<Real>{}; },
+      [&](int j, Vector<Real> column) FK_INLINED {
+        if (j < writes) store(to + j * to_stride, column);
+      });
 }
 
 }  // namespace

@@ -56,7 +56,7 @@ class Tiled : Blocks<Real> {
     entries = own.take<Real>(max(strip * taps, lags) * block);
     pairs = own.take<Real>(2 * block * block);
     mirrored_signs = own.take<Real>(N * words * block);
-    offsets = own.take<Index>(strip * taps);
+    lines = own.take<Line>(strip * taps);
     for (Real*& part : spare) part = own.take<Real>(points * block);
   }
 
@@ -121,9 +121,9 @@ class Tiled : Blocks<Real> {
     const Index phases = layer.row_phases;
     for (Index lane = 0; lane < min(phases, height(b)); ++lane) {
       const Index row = b * block + lane;
-      context.locate(at, row % phases, column, count, offsets);
-      move<ADD>(tile + lane, block, phases, tensor + group * at.group + row / phases * at.row,
-                at.row, offsets, count * taps, ceil_div(height(b) - lane, phases));
+      const Line* end = context.locate(at, row % phases, column, count, block, lines);
+      move<ADD>(tile + lane, phases, tensor + group * at.group + row / phases * at.row, at.row,
+                lines, end, ceil_div(height(b) - lane, phases));
     }
   }
 
@@ -384,7 +384,7 @@ class Tiled : Blocks<Real> {
   Real* pairs;           // [row][lane], twice
   Real* mirrored_signs;  // [row][word][lane]
   Real* spare[Separable<Real>::SPARES];
-  Index* offsets;
+  Line* lines;
 };
 
 }  // namespace

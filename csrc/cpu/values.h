@@ -124,7 +124,7 @@ class Integers : Blocks<Real> {
   // Rounds values[column][lane] of one piece of block b.
   void keep(const Real* values, Index point, Index b, Index piece, bool twice) const {
     const Index first = piece * PACK_COLUMNS, count = min(PACK_COLUMNS, columns - first);
-    with_lanes(width(b), [&](Index lane, auto vectors) __attribute__((always_inline)) {
+    with_lanes(width(b), [&](Index lane, auto vectors) FK_INLINED {
       V squares[vectors] = {}, largest[vectors] = {}, scales[vectors];
       for (Index c = 0; c < count; ++c)
 #pragma GCC unroll 4
@@ -223,7 +223,7 @@ class Integers : Blocks<Real> {
   static FK_INLINE void with_lanes(Index lanes, Body body) {
     for (Index lane = 0; lane < lanes; lane += 4 * N)
       with_constant<4>(min(4, (lanes - lane) / N),
-                       [&](auto vectors) __attribute__((always_inline)) { body(lane, vectors); });
+                       [&](auto vectors) FK_INLINED { body(lane, vectors); });
   }
 
   // Stores the unit, and returns its inverse. A NaN in `least` reaches the unit, and so the result.
@@ -248,7 +248,7 @@ class Integers : Blocks<Real> {
   // The factors take over the units of the rows that they multiply.
   void round_factors(const Real* factors, const Real* by, Index count, Index lanes) const {
     const Index block = this->block;
-    with_lanes(lanes, [&](Index lane, auto vectors) __attribute__((always_inline)) {
+    with_lanes(lanes, [&](Index lane, auto vectors) FK_INLINED {
       V sums[vectors] = {}, largest[vectors] = {}, scales[vectors];
       const Real* in = factors + lane;
       for (Index row = 0; row < count; ++row)

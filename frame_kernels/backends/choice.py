@@ -17,8 +17,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from frame_kernels.backends import long_kernels
-from frame_kernels.backends.gpu import tuning
+from frame_kernels.backends.gpu import long_kernels, tuning
 from frame_kernels.backends.gpu.items import Tiles
 from frame_kernels.backends.gpu.launch import precision
 from frame_kernels.backends.gpu.self_check import self_check
@@ -80,8 +79,9 @@ def prepare_for(
 ) -> tuple[Choice, Launch]:
     """Where tuning applies, it takes whatever is fastest on `weights`."""
     usual = resolve(name, plan.device, plan.dtype, plan.form)
-    short = [] if usual == "torch" else long_kernels.short_layers(plan, usual != "cpu")
-    if not short:
+    if not BACKENDS[usual].is_gpu_kernel:
+        return Choice(usual), _module(usual).prepare(plan)
+    if not (short := long_kernels.short_layers(plan)):
         return Choice(usual), _module("torch").prepare(plan)
     own = [weights[index] for index in short]
     choice, kernel = _kernel_for(name, usual, long_kernels.only(plan, short), own, gradient)
@@ -92,7 +92,7 @@ def _kernel_for(
     name: str, usual: str, plan: Plan, weights: Sequence[Tensor], gradient: bool
 ) -> tuple[Choice, Launch]:
     launch = _module(usual).prepare(plan)
-    if not (BACKENDS[usual].is_gpu_kernel and tuning.applies_to(plan)):
+    if not tuning.applies_to(plan):
         return Choice(usual), launch
     # Bounds and labels make a new plan, and no difference to its time.
     shapes = [(x.bank, x.strides, x.gradient_start >= 0) for x in plan.layers]

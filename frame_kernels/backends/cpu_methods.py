@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -15,8 +15,10 @@ from frame_kernels.backends.transforms import Stages, dead_zone, partners, point
 from frame_kernels.core.geometry import Bank
 from frame_kernels.core.plan import LayerPlan, round_up
 
+Kind = Literal["direct", "sliced", "tiled", "spectral"]  # as ``enum Kind`` of csrc/cpu/kernel.h
+
 _LANES = 16
-_LONGEST_TRANSFORM = 1024  # taps on one axis; the matrices grow with its square
+_LONGEST_TRANSFORM = 128  # taps on one axis; the matrices grow with its square
 _STAGED_TAPS = 6  # from here, three stages are faster than their product
 _ROUNDED_SIDE = 48  # rows and columns, from which 16-bit products repay the rounding
 
@@ -26,8 +28,11 @@ class MethodRecord(NamedTuple):
 
     cost: float
     size: int
-    sliced: int = 0
-    points: int = 0  # none: the direct method
+    kind: int
+    order_at: int
+    dead_norms: float
+    dead_sums: float
+    points: int = 0  # from here on, for the tiled method
     partner_at: int = 0
     evaluate_0_at: int = 0
     evaluate_1_at: int = 0
@@ -41,8 +46,6 @@ class MethodRecord(NamedTuple):
     collect_0_at: int = 0
     collect_1_at: int = 0
     collect_2_at: int = 0
-    dead_norms: float = 0.0
-    dead_sums: float = 0.0
     rounds: int = 0
 
 
@@ -55,14 +58,17 @@ class Methods:
 
     def of(self, layer: LayerPlan) -> MethodRecord:
         bank, size = layer.bank, math.prod(layer.shape)
-        kind, cycles = cheapest(bank)
+        kind, cycles = _cheapest(bank)
+        entries = bank.addressing(layer.gradient_strides).taps[: bank.column_phases]
+        order_at = self._table.add(entries.argsort(axis=None))
+        common = (cycles, size, get_args(Kind).index(kind), order_at, *dead_zone(self._real))
         if kind != "tiled":
-            return MethodRecord(cycles, size, int(kind == "sliced"))
+            return MethodRecord(*common)
         partner = partners(bank.taps)
         axes = zip(*map(self._axis, three_axes(bank.taps)), strict=True)
         rounds = self._may_round and min(bank.rows, bank.columns) >= _ROUNDED_SIDE
-        fields = (cycles, size, 0, len(partner), self._table.add(partner), *sum(axes, ()))
-        return MethodRecord._make((*fields, *dead_zone(self._real), int(rounds)))
+        fields = (len(partner), self._table.add(partner), *sum(axes, ()), int(rounds))
+        return MethodRecord._make((*common, *fields))
 
     def _axis(self, taps: int) -> list[int]:
         """Where the records are that evaluate, interpolate, spread and collect."""
@@ -94,7 +100,7 @@ class Methods:
         return self._table.add(np.resize(reals, round_up(matrix.size, 2)).view(np.int64))
 
 
-def cheapest(bank: Bank) -> tuple[str, float]:
+def _cheapest(bank: Bank) -> tuple[Kind, float]:
     """A method and its cycles with AVX-512: mostly within 30% of the times that were fitted."""
     return min(((kind, of(bank)) for kind, of in _COSTS.items()), key=itemgetter(1))
 
@@ -123,8 +129,24 @@ def _tiled_cost(bank: Bank) -> float:
     return bank.groups * (points * uncached * (lines * vectors + transforms) + 500) + fresh
 
 
-_COSTS: dict[str, Callable[[Bank], float]] = {
+def _spectral_cost(bank: Bank) -> float:
+    """A vector's lanes are series, and then frequencies."""
+    series, pairs = bank.rows * bank.columns, bank.rows * (bank.rows + 1) // 2
+    vectors = sum(_vectors(bank.groups * count) for count in (series, pairs))
+    transforms = vectors * (bank.lags * (10 + 3.5 * math.log2(bank.lags)) + 1850) + 40 * bank.lags
+    bands = bank.groups * (bank.lags // (2 * _LANES) + 1)
+    singly = bank.row_phases * bank.column_phases > 1 or bank.tap_count < _LANES
+    moved = 3.6 * singly * bank.groups * series * bank.tap_count
+    return transforms + bands * (8 + series * (4.5 * bank.rows + 7)) + moved
+
+
+def _vectors(series: int) -> float:
+    return math.ceil(series / _LANES) if 4 * series > _LANES else 0.5
+
+
+_COSTS: dict[Kind, Callable[[Bank], float]] = {
     "direct": partial(_direct_cost, sliced=False),
     "sliced": partial(_direct_cost, sliced=True),
     "tiled": _tiled_cost,
+    "spectral": _spectral_cost,
 }

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels.backends import cpu_methods, long_kernels, native
+from frame_kernels.backends import cpu_methods, native
 from frame_kernels.runtime.step import step
 from tests.backends.test_oracle import CASES, check
 from tests.backends.test_step import check_step, job_of
@@ -26,12 +26,6 @@ METHOD_CASES = [
     Case((2, 35, 3, 3)),
 ]
 ROUNDED_CASES = [Case((96, 96, 3, 3)), Case((531, 523)), Case((150, 49, 3), stride=2, groups=2)]
-
-
-@pytest.fixture(params=native.load("_cpu").instruction_sets())
-def build(request, monkeypatch, fresh_caches):
-    monkeypatch.setenv("FRAME_KERNELS_ISA", request.param)
-    return request.param
 
 
 @pytest.fixture
@@ -144,7 +138,6 @@ def test_certificates_take_no_notice_of_the_precision():
 @pytest.mark.parametrize("threads", [1, 2])
 def test_a_signal_ends_a_call_while_it_runs(threads, monkeypatch):
     """The whole step would take half a minute. The handler may call the kernel too."""
-    monkeypatch.setattr(long_kernels, "_is_long_on_cpu", lambda bank: False)
     monkeypatch.setattr(cpu_methods, "_COSTS", {"direct": lambda bank: 1e12})
     case = Case((96, 96, 256))
     weight, job = torch.ones(case.shape), job_of([case], CPU, "step")

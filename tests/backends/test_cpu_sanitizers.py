@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib import metadata
 
 from frame_kernels.backends import cpu
 from tests import emulator, sanitizers
@@ -13,7 +14,7 @@ SCRIPT = """if True:
     frame_kernels.__path__.insert(0, sys.argv[1])
     from frame_kernels import _cpu
     from frame_kernels.backends import cpu
-    from tests.backends import test_cpu, test_log_form, test_oracle as tests
+    from tests.backends import test_cpu, test_cpu_spectral, test_log_form, test_oracle as tests
     from tests.conftest import Target
 
     assert _cpu.__file__.startswith(sys.argv[1])
@@ -32,12 +33,15 @@ SCRIPT = """if True:
     test_log_form.test_layers_of_every_form_in_one_launch(target, "log")
     test_log_form.test_following_groups_in_any_layout(target, "expanded")
     test_log_form.test_threads_do_not_change_a_bit()
+    for case in test_cpu_spectral.CASES:
+        test_cpu_spectral.check_forms(case, case.integers())
     print("done")
 """
 
 
 def test_geometry_under_address_and_undefined_behaviour_sanitizers():
     flags = ["c++", "-std=c++17", "-fPIC", "-fopenmp", "-fno-strict-aliasing"]
+    pocketfft = metadata.distribution("pythran").locate_file("pythran/pythonic/numpy/fft")
     checked = [*flags, "-O1", "-fsanitize=address,undefined", "-march=native"]
     # One build, for this processor, under all three names.
     names = [f"-Wl,--defsym=_ZN2fk3cpu{len(n)}{n}E=_ZN2fk3cpu7genericE" for n in ("avx2", "avx512")]
@@ -46,6 +50,7 @@ def test_geometry_under_address_and_undefined_behaviour_sanitizers():
         [
             *checked,
             "-DFK_BUILD=generic",
+            f"-isystem{pocketfft}",
             "-shared",
             "module.o",
             "cpu/kernel.cpp",

@@ -1,11 +1,14 @@
 """Long layers go to the FFT from every back end, and the row sums keep their signs."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels.backends import cpu, long_kernels
+from frame_kernels.backends import cpu
 from frame_kernels.backends.gpu import launch as gpu
+from frame_kernels.backends.gpu import long_kernels
 from frame_kernels.backends.pytorch import correlation, launch
 from frame_kernels.core import reference
 from frame_kernels.core.plan import make_plan
@@ -22,22 +25,20 @@ MIXED = [Case((9, 5, 3)), Case((3, 2, 150), stride=2), Case((7, 6))]
 @pytest.fixture
 def routed(monkeypatch, fresh_caches):
     """Also the middle one of MIXED, which the reference can still compute, counts as long."""
-    for name in ("_is_long_on_cpu", "_is_long_on_gpu"):
-        monkeypatch.setattr(long_kernels, name, lambda bank: True)
-    assert short_of(MIXED, False) == [0, 2]
+    monkeypatch.setattr(long_kernels, "_is_long", lambda bank: True)
+    assert short_of(MIXED) == [0, 2]
 
 
-def short_of(cases, on_gpu):
+def short_of(cases):
     weights = [torch.empty(case.shape, device="meta") for case in cases]
     job = job_of(cases, Target("auto", "cpu"), "hinge")
-    return long_kernels.short_layers(make_plan(job, weights, [True] * len(cases)), on_gpu)
+    return long_kernels.short_layers(make_plan(job, weights, [True] * len(cases)))
 
 
-@pytest.mark.parametrize("on_gpu", [False, True])
-def test_which_layers_are_long(on_gpu):
+def test_which_layers_are_long():
     usual = [Case((512, 512, 3, 3)), Case((64, 3, 7, 7)), Case((96, 1, 7, 7), groups=96)]
     long = [Case((4, 4, 4096)), Case((64, 16, 4096)), Case((8, 8, 64, 64))]
-    assert short_of([*usual, *long], on_gpu) == [0, 1, 2]
+    assert short_of([*usual, *long]) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("output", ["log", "layers"])
@@ -78,10 +79,11 @@ def test_the_fft_on_kernels_that_the_dense_matrix_can_hold(case, monkeypatch):
     check(case, case.integers(), Target("torch", "cpu"))
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
 @pytest.mark.parametrize("alike", [False, True])
-def test_a_long_kernel_has_no_sign_at_its_exact_zeros_and_keeps_the_others(alike):
+def test_a_long_kernel_has_no_sign_at_its_exact_zeros_and_keeps_the_others(alike, backend):
     def gradient(weight):
-        return torch.autograd.grad(fk.frame_penalty(weight.requires_grad_()), weight)[0]
+        return value_and_gradient(partial(fk.frame_penalty, backend=backend), weight)[1]
 
     weight = torch.ones(8, 16, 4096) if alike else torch.randn(8, 16, 4096)
     weight[..., 2048:] = 0
@@ -107,8 +109,10 @@ def test_row_sums_keep_their_signs_within_the_budget(fresh_caches, target, case,
     assert torch.equal(*stale_and_new())
 
 
-def test_a_long_dense_kernel_keeps_the_signs_of_its_smallest_entries():
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_a_long_dense_kernel_keeps_the_signs_of_its_smallest_entries(backend):
     weight = 2e-6 * torch.randn(16, 16, 1025)
     weight[..., 512] += torch.eye(16)
-    ours, exact = (value_and_gradient(fk.frame_penalty, x)[1] for x in (weight, weight.double()))
+    penalty = partial(fk.frame_penalty, backend=backend)
+    ours, exact = (value_and_gradient(penalty, x)[1] for x in (weight, weight.double()))
     assert error(ours, exact) < 0.05

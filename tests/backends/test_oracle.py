@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import frame_kernels as fk
-from frame_kernels.backends import cpu, native
+from frame_kernels.backends import cpu
 from frame_kernels.core import reference
 from frame_kernels.core.geometry import bank_of
 from frame_kernels.core.job import DEFAULT_BOUNDS
@@ -184,10 +184,8 @@ def test_a_kernel_too_long_for_the_dense_matrix(target):
     assert error(actual[1], wanted[1]) < target.tolerance()
 
 
-@pytest.mark.parametrize("name", native.load("_cpu").instruction_sets())
-def test_every_instruction_set(name, monkeypatch, fresh_caches):
-    monkeypatch.setenv("FRAME_KERNELS_ISA", name)
-    assert cpu.instruction_set() == name
+def test_every_instruction_set(build):
+    assert cpu.instruction_set() == build
     for case in [*CASES, *LARGE_CASES[1::3], *map(random_case, range(30))]:
         check(case, case.normal(), Target("cpu", "cpu"))
         check(case, case.integers(), Target("cpu", "cpu"))

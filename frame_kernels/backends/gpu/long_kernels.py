@@ -1,4 +1,4 @@
-"""Leaves a kernel's long layers to torch's FFT, whose cost is n log n in the taps."""
+"""Leaves a GPU kernel's long layers to torch's FFT, whose cost is n log n in the taps."""
 
 import itertools
 from collections.abc import Sequence
@@ -6,20 +6,16 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from frame_kernels.backends import cpu, cpu_methods
 from frame_kernels.backends.pytorch.correlation import takes_fft
 from frame_kernels.backends.pytorch.launch import add_layers
 from frame_kernels.core.geometry import Bank
 from frame_kernels.core.plan import Buffers, Launch, Plan, round_up
 
-_SLOWER = {"avx512": 1, "avx2": 1.5, "generic": 3}  # than the build that the costs were fitted to
 
-
-def short_layers(plan: Plan, on_gpu: bool) -> list[int]:
+def short_layers(plan: Plan) -> list[int]:
     """Those that are for the kernel."""
-    is_long = _is_long_on_gpu if on_gpu else _is_long_on_cpu
     banks = [layer.bank for layer in plan.layers]
-    return [i for i, bank in enumerate(banks) if not (takes_fft(bank.taps) and is_long(bank))]
+    return [i for i, bank in enumerate(banks) if not (takes_fft(bank.taps) and _is_long(bank))]
 
 
 def only(plan: Plan, short: list[int]) -> Plan:
@@ -46,16 +42,7 @@ def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
     return launch
 
 
-def _is_long_on_cpu(bank: Bank) -> bool:
-    """In cycles, fitted to times of random layers like those of `cpu_methods`."""
-    each_lag = bank.rows * (bank.columns * (16 + bank.rows / 2) + 15 * bank.rows)
-    fft = 1.2e6 + bank.groups * bank.lags * each_lag
-    # With many groups the kernel makes more of several threads, and with few the FFT does.
-    fft *= 1.3 if bank.groups >= 32 else 0.85
-    return fft < cpu_methods.cheapest(bank)[1] * _SLOWER[cpu.instruction_set()]
-
-
-def _is_long_on_gpu(bank: Bank) -> bool:
+def _is_long(bank: Bank) -> bool:
     """In seconds, from an H100's data sheet; not measured. A tile's padding is multiplied too."""
     rows = round_up(bank.groups * bank.rows, 64) * round_up(bank.rows, 64)
     kernel = 1.5 * rows * round_up(bank.columns, 32) * bank.tap_count**2 / 2e14
