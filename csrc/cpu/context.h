@@ -197,26 +197,36 @@ struct Context {
       gradient[at] = damping * gradient[at] + (layer.follows ? own * weight[at] : 0);
   }
 
-  // The lines of a tile[column][tap][lane] of some columns, within a row of this phase. They leave
-  // padding out, and are in the tensor's order if that is a usual one. Returns their end.
-  Line* locate(const Addressing& tensor, Index row_phase, Index column, Index columns, Index lanes,
-               Line* lines) const {
+  // The lines of some columns within a row of this phase, for a tile[column / abreast][tap][column
+  // % abreast][lane]. They leave padding out, and are in the tensor's order if that is a usual one.
+  // Returns their end.
+  Line* locate(const Addressing& tensor, Index row_phase, Index column, Index columns,
+               Index abreast, Index lanes, Line* lines) const {
     const Index taps = layer.tap_count(), phases = layer.column_phases, step = tensor.column;
     const Index* const table = problem.table + tensor.taps_at + row_phase * taps;
     const Index* const order = problem.table + method.order_at;
-    const Index first = column / phases, end = ceil_div(column + columns, phases);
-    const Index before = column * taps, size = columns * taps, kernel = phases * taps;
-    const auto add = [&](Index channel, Index entry) FK_INLINED {
-      const Index line = channel * kernel + entry - before;
-      if (table[entry] >= 0 && line >= 0 && line < size)
-        *lines++ = {line * lanes, channel * step + table[entry]};
+    const auto add = [&](Index channel, Index phase, Index tap) FK_INLINED {
+      const Index offset = table[phase * taps + tap], c = channel * phases + phase - column;
+      const Index side = c & (abreast - 1), line = (c - side) * taps + tap * abreast + side;
+      if (offset >= 0) *lines++ = {line * lanes, channel * step + offset};
     };
-    if (step == 1)
-      for (Index k = 0; k < kernel; ++k)
-        for (Index channel = first; channel < end; ++channel) add(channel, order[k]);
-    else
-      for (Index channel = first; channel < end; ++channel)
-        for (Index k = 0; k < kernel; ++k) add(channel, order[k]);
+    const Index end = column + columns;
+    if (step == 1) {  // channels last
+      for (Index c = column; c < min(end, column + phases); ++c)
+        for (Index tap = 0, phase = c % phases; tap < taps; ++tap)
+          for (Index channel = c / phases; channel * phases + phase < end; ++channel)
+            add(channel, phase, tap);
+      return lines;
+    }
+    for (Index channel = column / phases; channel * phases < end; ++channel) {
+      const Index first = max(0, column - channel * phases),
+                  last = min(phases, end - channel * phases);
+      if (last - first == phases)
+        for (Index k = 0; k < phases * taps; ++k) add(channel, order[2 * k], order[2 * k + 1]);
+      else
+        for (Index tap = 0; tap < taps; ++tap)
+          for (Index phase = first; phase < last; ++phase) add(channel, phase, tap);
+    }
     return lines;
   }
 };

@@ -62,7 +62,7 @@ class Direct {
   template <bool ADD = false, class Element>
   void move_row(Index i, V* row, Element* tensor, const Addressing& at) {
     const Index count = sliced ? layer.column_phases : columns;
-    const Line* end = context.locate(at, i % layer.row_phases, 0, count, N, lines);
+    const Line* end = context.locate(at, i % layer.row_phases, 0, count, 1, N, lines);
     tensor += group * at.group + i / layer.row_phases * at.row;
     for (Index slice = 0; slice < columns / count; ++slice)
       move<ADD>(reinterpret_cast<Real*>(row + slice * count * taps), 1,

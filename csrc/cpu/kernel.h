@@ -27,7 +27,7 @@ struct Method {
   double cost;
   Index size;  // of the weight, in elements
   Kind kind;
-  Index order_at;  // [column phases * taps]: a channel's entries, as they follow in memory
+  Index order_at;  // a column phase and a tap for each of a channel's entries, in memory's order
   double dead_norms, dead_sums;
   Index points, partner_at;
   Index evaluate_at[3], interpolate_at[3], spread_at[3], collect_at[3];  // the last two transposed

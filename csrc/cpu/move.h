@@ -19,7 +19,7 @@ FK_INLINE void put(Real* to, Vector<Real> vector) {
 }
 
 // For at least a vector of lines that lie side by side from `other` on. The last square overlaps
-// the one before it.
+// the one before it. A tile's last vector is filled up with zeros.
 template <bool ADD, class Real, class Element>
 FK_INLINE void move_squares(Real* tile, const Line* lines, Element* other, Index stride, Index run,
                             Index lanes) {
@@ -28,15 +28,19 @@ FK_INLINE void move_squares(Real* tile, const Line* lines, Element* other, Index
   for (Index done = 0; done < run; done += N) {
     const Index first = min(done, run - N);
     for (Index lane = 0; lane < lanes; lane += N) {
+      const Index count = lanes - lane;
       Element* const corner = other + lane * stride + first;
       const auto own = [&](int i) FK_INLINED { return tile + lines[first + i].own + lane; };
       if constexpr (std::is_const_v<Element>)
-        transpose<Real>([&](int i) FK_INLINED { return load<Real>(corner + i * stride); },
-                        [&](int j, V line) FK_INLINED { store(own(j), line); });
+        transpose<Real>(
+            [&](int i) FK_INLINED { return i < count ? load<Real>(corner + i * stride) : V{}; },
+            [&](int j, V line) FK_INLINED { store(own(j), line); });
       else
         transpose<Real>([&](int i)
                             FK_INLINED { return ADD && first + i < done ? V{} : load(own(i)); },
-                        [&](int j, V part) FK_INLINED { put<ADD>(corner + j * stride, part); });
+                        [&](int j, V part) FK_INLINED {
+                          if (j < count) put<ADD>(corner + j * stride, part);
+                        });
     }
   }
 }
@@ -65,6 +69,12 @@ void move_interleaved(Real* tile, const Line* lines, Element* other, Index run, 
   }
 }
 
+template <bool ADD, class Real, class Element>
+FK_INLINE void move_one(Real& own, Element& other) {
+  if constexpr (std::is_const_v<Element>) own = other;
+  else other = ADD ? other + own : own;
+}
+
 // Copies between tile[line.own + lane * lane_stride] and tensor[line.other + lane * stride]: into
 // the tile if the tensor is const, else out of it, or with ADD onto it.
 template <bool ADD, class Real, class Element>
@@ -77,8 +87,9 @@ void move(Real* tile, Index lane_stride, Element* tensor, Index stride, const Li
     for (run = 1; lines + run < end && lines[run].other == lines->other + run;) ++run;
     Element* other = tensor + lines->other;
     Index lane = 0;
-    if (run >= N) move_squares<ADD>(tile, lines, other, stride, run, lane = whole);
-    else if (run == stride && 4 * run >= N && run > 1 && whole) {
+    if (run >= N && lane_stride == 1)
+      move_squares<ADD>(tile, lines, other, stride, run, lane = lanes % N > 2 ? lanes : whole);
+    else if (run == stride && run < N && 4 * run >= N && run > 1 && whole) {
       // Such runs lie far apart, and each is too short for the processor to fetch ahead.
       for (Index at = 0; 2 * run < end - lines && at < whole * run; at += CACHE_LINE / sizeof(Real))
         __builtin_prefetch(tensor + lines[2 * run].other + at, !READ);
@@ -91,11 +102,8 @@ void move(Real* tile, Index lane_stride, Element* tensor, Index stride, const Li
     for (Index i = 0; lane < lanes && i < run; ++i) {
       Real* const own = tile + lines[i].own;
 #pragma GCC unroll 4
-      for (Index l = lane; l < lanes; ++l) {
-        if constexpr (READ) own[l * lane_stride] = other[i + l * stride];
-        else if constexpr (ADD) other[i + l * stride] += own[l * lane_stride];
-        else other[i + l * stride] = own[l * lane_stride];
-      }
+      for (Index l = lane; l < lanes; ++l)
+        move_one<ADD>(own[l * lane_stride], other[i + l * stride]);
     }
   }
 }

@@ -77,11 +77,16 @@ class Spectral {
   void in_vectors(const Team& team, Index count, Body body) const {
     constexpr Index FEW = NARROW / sizeof(Real);
     const Index step = count < N && fft.length * VECTOR_BYTES > 8 * HELD_BYTES ? FEW : N;
-    team.each(ceil_div(count, step), [&](Index task) {
-      const Index first = task * step, lanes = min(step, count - first);
+    const Index span =
+        step * min(ceil_div(layer.column_phases, 4),
+                   ceil_div(count, 4 * step * team.size));  // phases share lines of the cache
+    team.each(ceil_div(count, span), [&](Index task) {
       try {
-        if (lanes <= FEW) body(std::integral_constant<int, NARROW>(), first, lanes);
-        else body(std::integral_constant<int, VECTOR_BYTES>(), first, lanes);
+        for (Index first = task * span; first < min(count, (task + 1) * span); first += step) {
+          const Index lanes = min(step, count - first);
+          if (lanes <= FEW) body(std::integral_constant<int, NARROW>(), first, lanes);
+          else body(std::integral_constant<int, VECTOR_BYTES>(), first, lanes);
+        }
       } catch (const std::bad_alloc&) {  // pocketfft's, which must not leave a thread
         team.watch.ended = true;
       }
@@ -317,7 +322,8 @@ class Spectral {
         Real* to = tensor + places.starts[lane];
         const Index* offsets = places.taps[lane];
         for (Index k = t; k < min(taps, t + N); ++k)
-          if (offsets[k] >= 0) to[offsets[k]] = x[positions[k]][lane] + (ADD ? to[offsets[k]] : 0);
+          if (offsets[k] >= 0)
+            to[offsets[k]] = ADD ? to[offsets[k]] + x[positions[k]][lane] : x[positions[k]][lane];
       }
     }
   }

@@ -31,7 +31,8 @@ class Tiled : Blocks<Real> {
         lags(layer.lags()),
         words(context.squares() ? lags : ceil_div(lags, SIGNS_PER_WORD)),
         tiles(blocks * (blocks + 1) / 2),
-        strip(max(N, LARGEST / taps / N * N)),
+        abreast(Index(1) << std::ilogb(LARGEST / block)),
+        strip(round_up(max(N, LARGEST / taps / N * N), abreast)),
         partner(context.problem.table + context.method.partner_at),
         factors_plane(min(rows, FACTOR_ROWS) * block + STAGGER),
         gradient_plane(min(columns, GRADIENT_COLUMNS) * block + STAGGER),
@@ -51,13 +52,15 @@ class Tiled : Blocks<Real> {
     norms = shared.take<Real>(padded);
     owns = shared.take<Real>(padded);
     slopes = shared.take<Real>(padded);
-    products = own.take<Real>(points * max(block * block, gradient_plane));
+    if (tiles == 1)
+      only_tile = {shared.take<Real>(points * block * block), shared.take<Real>(block * block)};
+    products = own.take<Real>(points * max(tiles > 1 ? block * block : 0, gradient_plane));
     factors = own.take<Real>(points * factors_plane);
     entries = own.take<Real>(max(strip * taps, lags) * block);
     pairs = own.take<Real>(2 * block * block);
     mirrored_signs = own.take<Real>(N * words * block);
-    lines = own.take<Line>(strip * taps);
-    for (Real*& part : spare) part = own.take<Real>(points * block);
+    lines = own.take<Line>((layer.row_phases > 1 ? max(strip, block) : strip) * taps);
+    for (Real*& part : spare) part = own.take<Real>(points * abreast * block);
   }
 
   void run(Index unit, const Team& team) {
@@ -67,11 +70,13 @@ class Tiled : Blocks<Real> {
     pack_all(team);
     if (rounds && has_exact_zeros()) rounds = false, team.wait(), pack_all(team);
     if (!context.has_signs()) {
-      team.each(tiles, [&](Index task) {
-        Index upper = 0;
-        while (task >= blocks - upper) task -= blocks - upper++;
-        gram(upper, upper + task);
-      });
+      if (tiles == 1) gram(0, 0, team, only_tile);
+      else
+        team.each(tiles, [&](Index task) {
+          Index upper = 0;
+          while (task >= blocks - upper) task -= blocks - upper++;
+          gram(upper, upper + task, Team{1, team.watch}, {products, pairs});
+        });
       team.each(blocks, [&](Index b) { store_rows(b); });
     }
     if (!context.wants_gradient()) return;
@@ -100,6 +105,10 @@ class Tiled : Blocks<Real> {
   // the Gram reach only the gradient of padding. As a weight, its square would underflow.
   static constexpr auto GAP = std::make_unsigned_t<typename Simd<Real>::Int>(0x0101010101010101);
 
+  struct TileMemory {
+    Real *products, *pairs;
+  };
+
   const Blocks<Real>& shape() const { return *this; }
 
   template <class Body>
@@ -109,21 +118,41 @@ class Tiled : Blocks<Real> {
     body(*floats);
   }
 
+  // The lanes of the next columns that lie abreast. Several do only where one block has all rows.
+  Index across(Index left, Index lanes) const { return min(abreast, left) * lanes; }
+
   // Of a row in block b or an earlier one.
   Real* signs_at(Index b, Index row) const {
     return signs + (b * (b + 1) / 2 * block + row) * words * block;
   }
 
-  // Moves some columns of block b between a tensor and tile[column][tap][lane].
+  // Moves some columns of block b between a tensor and a tile; see Context::locate.
   template <bool ADD = false, class Element>
   void move_strip(Real* tile, Index b, Index column, Index count, Element* tensor,
                   const Addressing& at) {
     const Index phases = layer.row_phases;
-    for (Index lane = 0; lane < min(phases, height(b)); ++lane) {
+    tensor += group * at.group;
+    if (phases <= 4) {
+      for (Index lane = 0; lane < min(phases, height(b)); ++lane) {
+        const Index row = b * block + lane;
+        const Line* end = context.locate(at, row % phases, column, count, abreast, block, lines);
+        move<ADD>(tile + lane, phases, tensor + row / phases * at.row, at.row, lines, end,
+                  ceil_div(height(b) - lane, phases));
+      }
+      return;
+    }
+    // Few lanes share a phase, so each entry of a column is a line of its own.
+    Line* end = lines;
+    for (Index lane = 0; lane < height(b); ++lane) {
       const Index row = b * block + lane;
-      const Line* end = context.locate(at, row % phases, column, count, block, lines);
-      move<ADD>(tile + lane, phases, tensor + group * at.group + row / phases * at.row, at.row,
-                lines, end, ceil_div(height(b) - lane, phases));
+      Line* first = end;
+      end = context.locate(at, row % phases, column, 1, abreast, block, first);
+      for (; first < end; ++first) first->own += lane, first->other += row / phases * at.row;
+    }
+    for (Index c = 0; c < count; ++c, tensor += at.column) {
+      Real* const own = tile + ((c - c % abreast) * taps + c % abreast) * block;
+      for (const Line* line = lines; line < end; ++line)
+        move_one<ADD>(own[line->own], tensor[line->other]);
     }
   }
 
@@ -144,7 +173,6 @@ class Tiled : Blocks<Real> {
     Real* const values = rounds ? products : floats->at(0, b, piece * PACK_COLUMNS);
     const Index plane = rounds ? gradient_plane : floats->plane;
     const Index end = min(columns, (piece + 1) * PACK_COLUMNS), lanes = width(b);
-    const bool gaps = height(b) < lanes || layer.row_phases * layer.column_phases > 1;
     Real* diagonal = diagonals + piece * padded + b * block;
     Real* flags = coarse + piece * padded + b * block;
     std::memset(diagonal, 0, block * sizeof(Real));
@@ -153,12 +181,15 @@ class Tiled : Blocks<Real> {
       const Index count = min(strip, end - column);
       Real* out = values + column % PACK_COLUMNS * block;
       Real* tile = taps == 1 ? out : entries;
-      if (gaps) std::memset(tile, GAP & 0xff, count * taps * block * sizeof(Real));
+      const Index size = (taps == 1 ? count : round_up(count, abreast)) * taps;  // in lines
+      const bool gaps =
+          height(b) < lanes || layer.row_phases * layer.column_phases > 1 || size > count * taps;
+      if (gaps) std::memset(tile, GAP & 0xff, size * block * sizeof(Real));
       move_strip(tile, b, column, count, context.weight, layer.weight);
       for (Index lane = 0; lane < lanes; lane += N) {
         V sum = {}, flag = load(flags + lane);
         Bits bits = {};
-        for (Index line = 0; line < count * taps; ++line) {
+        for (Index line = 0; line < size; ++line) {
           V entry = load(tile + line * block + lane);
           flag = entry == 0 ? V{} + 1 : flag;
           if (gaps) store(tile + line * block + lane, entry = Bits(entry) == GAP ? V{} : entry);
@@ -168,8 +199,9 @@ class Tiled : Blocks<Real> {
         store(flags + lane, (bits & 0xfff) == 0 ? V{} + 1 : flag);
         store(diagonal + lane, load(diagonal + lane) + sum);
       }
-      for (Index c = 0; taps > 1 && c < count; ++c)
-        evaluate.apply(tile + c * taps * block, block, out + c * block, plane, lanes, spare);
+      for (Index c = 0; taps > 1 && c < count; c += abreast)
+        evaluate.apply(tile + c * taps * block, abreast * block, out + c * block, plane,
+                       across(count - c, lanes), spare);
     }
     if constexpr (CAN_ROUND)
       for (Index point = 0; rounds && point < points; ++point)
@@ -192,35 +224,38 @@ class Tiled : Blocks<Real> {
   }
 
   // The tile of rows in block `upper` and lanes in block `lower`, at every lag.
-  void gram(Index upper, Index lower) {
+  void gram(Index upper, Index lower, const Team& team, const TileMemory& memory) {
     const Index lanes = width(lower);
     // On the diagonal, a point's tile is the transpose of its partner's.
     const bool symmetric = upper == lower && height(upper) == block;
-    const auto after = [&](Index point) {
-      do ++point;
-      while (point < points && symmetric && partner[point] < point);
-      return point;
-    };
-    for (Index point = 0; point < points; point = after(point)) {
-      Real* tile = products + point * block;
-      const Index next = after(point) % points;
+    const auto is_mirrored = [&](Index point) { return symmetric && partner[point] < point; };
+    team.each(points, [&](Index point) {
+      if (is_mirrored(point)) return;
+      Real* tile = memory.products + point * block;
+      Index next = (point + 1) % points;
+      while (is_mirrored(next)) next = (next + 1) % points;
       with_values([&](const auto& values) {
         values.gram({upper, point, lower, partner[point]}, {upper, next, lower, partner[next]},
                     tile);
       });
       if (symmetric && partner[point] != point)
-        mirror(tile, points * block, products + partner[point] * block, points * block, lanes);
-    }
-    for (Index i = 0; i < height(upper); ++i) {
-      Real* z = products + i * points * block;
-      if (taps > 1) interpolate.apply(z, block, entries, block, lanes, spare), z = entries;
-      reduce(z, upper * block + i, lower, pairs + i * block);
-    }
-    sum_down(pairs, height(upper), lanes, radii + upper * padded + lower * block);
-    if (upper == lower) return;
-    Real* mirrored = pairs + block * block;
-    mirror(pairs, block, mirrored, block, lanes);
-    sum_down(mirrored, height(lower), block, radii + lower * padded + upper * block);
+        mirror(tile, points * block, memory.products + partner[point] * block, points * block,
+               lanes);
+    });
+    team.each(ceil_div(height(upper), N), [&](Index task) {
+      for (Index i = task * N; i < min(height(upper), (task + 1) * N); ++i) {
+        Real* z = memory.products + i * points * block;
+        if (taps > 1) interpolate.apply(z, block, entries, block, lanes, spare), z = entries;
+        reduce(z, upper * block + i, lower, memory.pairs + i * block);
+      }
+    });
+    team.each(1, [&](Index) {
+      sum_down(memory.pairs, height(upper), lanes, radii + upper * padded + lower * block);
+      if (upper == lower) return;
+      Real* mirrored = memory.pairs + block * block;
+      mirror(memory.pairs, block, mirrored, block, lanes);
+      sum_down(mirrored, height(lower), block, radii + lower * padded + upper * block);
+    });
   }
 
   // From z[lag][lane] of one row: the sums over the lags, and the signs.
@@ -343,9 +378,9 @@ class Tiled : Blocks<Real> {
     for (Index column = 0; column < count; column += strip) {
       const Index size = min(strip, count - column);
       Real* tile = products + column * block;
-      for (Index c = 0; taps > 1 && c < size; ++c)
-        collect.apply(tile + c * block, gradient_plane, entries + c * taps * block, block, lanes,
-                      spare);
+      for (Index c = 0; taps > 1 && c < size; c += abreast)
+        collect.apply(tile + c * block, gradient_plane, entries + c * taps * block, abreast * block,
+                      across(size - c, lanes), spare);
       if (taps > 1) tile = entries;
       if (context.steps())
         move_strip<true>(tile, b, first + column, size, context.output(), layer.gradient);
@@ -358,7 +393,8 @@ class Tiled : Blocks<Real> {
   const Index taps, lags;
   const Index words;  // that hold the signs of one pair of rows; in the forms that square, z itself
   const Index tiles;  // of the Gram, on and above its diagonal
-  const Index strip;  // columns moved at a time
+  const Index abreast;  // columns transformed at a time: a power of two
+  const Index strip;    // columns moved at a time
   const Index* const partner;
   const Index factors_plane, gradient_plane;
   const Separable<Real> evaluate, interpolate, spread, collect;
@@ -375,12 +411,13 @@ class Tiled : Blocks<Real> {
   Real* coarse;
   Real* radii;  // [block][row]
   Real *norms, *owns, *slopes;
+  TileMemory only_tile = {};  // of a Gram that has no other
 
   // This thread's own.
   Real* products;        // a Gram tile as [row][point][lane], or values or a gradient as
                          // [point][column][lane]
   Real* factors;         // [point][row][lane]
-  Real* entries;         // [column][tap][lane], or [lag][lane]
+  Real* entries;         // a strip's tile, or [lag][lane]
   Real* pairs;           // [row][lane], twice
   Real* mirrored_signs;  // [row][word][lane]
   Real* spare[Separable<Real>::SPARES];

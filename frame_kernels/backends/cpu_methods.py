@@ -60,7 +60,7 @@ class Methods:
         bank, size = layer.bank, math.prod(layer.shape)
         kind, cycles = _cheapest(bank)
         entries = bank.addressing(layer.gradient_strides).taps[: bank.column_phases]
-        order_at = self._table.add(entries.argsort(axis=None))
+        order_at = self._table.add(np.stack(np.divmod(entries.argsort(None), bank.tap_count), 1))
         common = (cycles, size, get_args(Kind).index(kind), order_at, *dead_zone(self._real))
         if kind != "tiled":
             return MethodRecord(*common)
