@@ -31,7 +31,10 @@ struct Method {
   double dead_norms, dead_sums;
   Index points, partner_at;
   Index evaluate_at[3], interpolate_at[3], spread_at[3], collect_at[3];  // the last two transposed
-  Index rounds;                                                          // to 16-bit integers
+  // Padding makes the later column phases vanish at some points. So each piece's columns are sorted
+  // by phase, unless this is 1, and a point's products take only so many of the first phases.
+  Index sorted_phases, live_phases_at;
+  Index rounds;  // to 16-bit integers
 };
 
 struct Problem {

@@ -18,20 +18,22 @@ class Tiled : Blocks<Real> {
   using Blocks<Real>::rows, Blocks<Real>::columns, Blocks<Real>::points, Blocks<Real>::block;
   using Blocks<Real>::blocks, Blocks<Real>::padded, Blocks<Real>::pieces, Blocks<Real>::N;
   using Blocks<Real>::height, Blocks<Real>::width, Blocks<Real>::STAGGER, Blocks<Real>::LARGEST;
+  using Blocks<Real>::abreast, Blocks<Real>::place, Blocks<Real>::live;
 
  public:
   Index units() const { return layer.groups; }
   Index sign_bytes() const { return tiles * block * words * block * sizeof(Real); }
 
   Tiled(const Context<Real>& context, Arena& shared, Arena& own)
-      : Blocks<Real>{context.layer.rows, context.layer.columns, context.method.points},
+      : Blocks<Real>{context.layer.rows, context.layer.columns, context.method.points,
+                     context.problem.table + context.method.live_phases_at,
+                     context.method.sorted_phases},
         context(context),
         layer(context.layer),
         taps(layer.tap_count()),
         lags(layer.lags()),
         words(context.squares() ? lags : ceil_div(lags, SIGNS_PER_WORD)),
         tiles(blocks * (blocks + 1) / 2),
-        abreast(Index(1) << std::ilogb(LARGEST / block)),
         strip(round_up(max(N, LARGEST / taps / N * N), abreast)),
         partner(context.problem.table + context.method.partner_at),
         factors_plane(min(rows, FACTOR_ROWS) * block + STAGGER),
@@ -86,7 +88,7 @@ class Tiled : Blocks<Real> {
     while (blocks * parts < 4 * team.size && blocks * parts % team.size &&
            columns > parts * LARGEST)
       ++parts;
-    const Index part = round_up(ceil_div(columns, parts), N);
+    const Index part = round_up(ceil_div(columns, parts), this->phases > 1 ? PACK_COLUMNS : N);
     team.each(blocks * ceil_div(columns, part), [&](Index task) {
       const Index column = task / blocks * part;
       differentiate(task % blocks, column, min(part, columns - column));
@@ -179,8 +181,8 @@ class Tiled : Blocks<Real> {
     std::memset(flags, 0, block * sizeof(Real));
     for (Index column = piece * PACK_COLUMNS; column < end; column += strip) {
       const Index count = min(strip, end - column);
-      Real* out = values + column % PACK_COLUMNS * block;
-      Real* tile = taps == 1 ? out : entries;
+      const auto out = [&](Index c) { return values + place(column + c) % PACK_COLUMNS * block; };
+      Real* tile = taps == 1 ? out(0) : entries;
       const Index size = (taps == 1 ? count : round_up(count, abreast)) * taps;  // in lines
       const bool gaps =
           height(b) < lanes || layer.row_phases * layer.column_phases > 1 || size > count * taps;
@@ -200,7 +202,7 @@ class Tiled : Blocks<Real> {
         store(diagonal + lane, load(diagonal + lane) + sum);
       }
       for (Index c = 0; taps > 1 && c < count; c += abreast)
-        evaluate.apply(tile + c * taps * block, abreast * block, out + c * block, plane,
+        evaluate.apply(tile + c * taps * block, abreast * block, out(c), plane,
                        across(count - c, lanes), spare);
     }
     if constexpr (CAN_ROUND)
@@ -361,7 +363,8 @@ class Tiled : Blocks<Real> {
 
   // The gradient of block b in some columns: the whole algorithm, transposed.
   void differentiate(Index b, Index first, Index count) {
-    const Index lanes = width(b);
+    const bool sorted = this->phases > 1;
+    const Index lanes = width(b), step = sorted ? PACK_COLUMNS : count;
     for (Index start = 0; start < rows; start += FACTOR_ROWS) {
       const Index end = min(rows, start + FACTOR_ROWS);
       for (Index row = start; row < end; ++row) {
@@ -369,19 +372,26 @@ class Tiled : Blocks<Real> {
         weigh(taps == 1 ? out : entries, row, b);
         if (taps > 1) spread.apply(entries, block, out, factors_plane, lanes, spare);
       }
-      for (Index point = 0; point < points; ++point)
-        with_values([&](const auto& values) {
-          values.gradient({point, start, end, first, count, lanes}, factors + point * factors_plane,
-                          products + partner[point] * gradient_plane);
-        });
+      for (Index column = first; column < first + count; column += step)
+        for (Index point = 0; point < points; ++point) {
+          const Index size = sorted ? live(point, column / PACK_COLUMNS) : count;
+          Real* out = products + partner[point] * gradient_plane + (column - first) * block;
+          with_values([&](const auto& values) {
+            values.gradient({point, start, end, column, size, lanes},
+                            factors + point * factors_plane, out);
+          });
+          std::fill(out + size * block, out + min(step, first + count - column) * block, Real(0));
+        }
     }
     for (Index column = 0; column < count; column += strip) {
       const Index size = min(strip, count - column);
-      Real* tile = products + column * block;
+      const auto from = [&](Index c) {
+        return products + (place(first + column + c) - first) * block;
+      };
+      Real* const tile = taps > 1 ? entries : from(0);
       for (Index c = 0; taps > 1 && c < size; c += abreast)
-        collect.apply(tile + c * block, gradient_plane, entries + c * taps * block, abreast * block,
+        collect.apply(from(c), gradient_plane, entries + c * taps * block, abreast * block,
                       across(size - c, lanes), spare);
-      if (taps > 1) tile = entries;
       if (context.steps())
         move_strip<true>(tile, b, first + column, size, context.output(), layer.gradient);
       else move_strip(tile, b, first + column, size, context.output(), layer.gradient);
@@ -393,8 +403,7 @@ class Tiled : Blocks<Real> {
   const Index taps, lags;
   const Index words;  // that hold the signs of one pair of rows; in the forms that square, z itself
   const Index tiles;  // of the Gram, on and above its diagonal
-  const Index abreast;  // columns transformed at a time: a power of two
-  const Index strip;    // columns moved at a time
+  const Index strip;  // columns moved at a time
   const Index* const partner;
   const Index factors_plane, gradient_plane;
   const Separable<Real> evaluate, interpolate, spread, collect;

@@ -20,8 +20,26 @@ struct Blocks {
   static constexpr Index STAGGER = 5 * CACHE_LINE / sizeof(Real);  // planes in different cache sets
 
   const Index rows, columns, points;
+  const Index* const live_phases;  // see Method
+  const Index given_phases;
   const Index block = min(LARGEST, round_up(rows, N)), blocks = ceil_div(rows, block);
   const Index padded = blocks * block, pieces = ceil_div(columns, PACK_COLUMNS);
+
+  // The columns that are transformed at a time, a power of two, and the phases by which each
+  // piece's columns are sorted.
+  const Index abreast = Index(1) << std::ilogb(LARGEST / block);
+  const Index phases = abreast == 1 ? given_phases : 1;
+
+  Index length(Index piece) const { return min(PACK_COLUMNS, columns - piece * PACK_COLUMNS); }
+  Index place(Index column) const {
+    if (phases == 1) return column;
+    const Index own = column % PACK_COLUMNS;
+    return column - own + own % phases * (length(column / PACK_COLUMNS) / phases) + own / phases;
+  }
+  // How many of a piece's sorted columns count at this point.
+  Index live(Index point, Index piece) const {
+    return phases == 1 ? length(piece) : length(piece) / phases * live_phases[point];
+  }
 
   Index height(Index b) const { return min(block, rows - b * block); }
   Index width(Index b) const { return round_up(height(b), N); }
@@ -40,7 +58,7 @@ struct Share {
 template <class Real>
 class Floats : Blocks<Real> {
   using Blocks<Real>::rows, Blocks<Real>::columns, Blocks<Real>::points, Blocks<Real>::block;
-  using Blocks<Real>::blocks, Blocks<Real>::height, Blocks<Real>::width;
+  using Blocks<Real>::blocks, Blocks<Real>::height, Blocks<Real>::width, Blocks<Real>::live;
 
  public:
   const Index plane = blocks * columns * block + this->STAGGER;
@@ -54,13 +72,17 @@ class Floats : Blocks<Real> {
 
   // Writes tile[row][lane], whose rows are a block for each point apart.
   void gram(const TileAt& own, const TileAt& next, Real* tile) const {
-    for (Index column = 0; column < columns; column += DEPTH) {
-      const bool last = column + DEPTH >= columns;
-      const TileAt& ahead = last ? next : own;
-      const Index start = last ? 0 : column + DEPTH;
+    const auto depth = [&](Index point, Index column) {
+      return min(DEPTH, live(point, column / PACK_COLUMNS) - column % PACK_COLUMNS);
+    };
+    for (Index column = 0, after; column < columns; column = after) {
+      after = column + DEPTH;
+      while (after < columns && depth(own.point, after) <= 0) after += DEPTH;
+      const TileAt& ahead = after < columns ? own : next;
+      const Index start = after < columns ? after : 0;
       multiply<true>(
           Product<Real>{height(own.upper),
-                        min(DEPTH, columns - column),
+                        depth(own.point, column),
                         width(own.lower),
                         1,
                         block,
@@ -68,7 +90,7 @@ class Floats : Blocks<Real> {
                         points * block,
                         column > 0,
                         {at(ahead.point, own.upper, start), at(ahead.partner, own.lower, start)},
-                        min(DEPTH, columns - start) * block},
+                        depth(ahead.point, start) * block},
           at(own.point, own.upper, column), at(own.partner, own.lower, column), tile);
     }
   }
@@ -123,7 +145,7 @@ class Integers : Blocks<Real> {
 
   // Rounds values[column][lane] of one piece of block b.
   void keep(const Real* values, Index point, Index b, Index piece, bool twice) const {
-    const Index first = piece * PACK_COLUMNS, count = min(PACK_COLUMNS, columns - first);
+    const Index first = piece * PACK_COLUMNS, count = this->live(point, piece);
     with_lanes(width(b), [&](Index lane, auto vectors) FK_INLINED {
       V squares[vectors] = {}, largest[vectors] = {}, scales[vectors];
       for (Index c = 0; c < count; ++c)
@@ -158,14 +180,14 @@ class Integers : Blocks<Real> {
 
   // As those of Floats.
   void gram(const TileAt& own, const TileAt& next, Real* tile) const {
-    const auto depth = [&](Index column) {
-      return ceil_div(min(PACK_COLUMNS, columns - column), 2);
+    const auto depth = [&](Index point, Index column) {
+      return ceil_div(this->live(point, column / PACK_COLUMNS), 2);
     };
     for (Index piece = 0; piece < pieces; ++piece) {
       const TileAt& ahead = piece + 1 == pieces ? next : own;
       const Index column = piece * PACK_COLUMNS, start = (piece + 1) % pieces * PACK_COLUMNS;
       multiply<true, true>(Product<Real>{height(own.upper),
-                                         depth(column),
+                                         depth(own.point, column),
                                          width(own.lower),
                                          1,
                                          block,
@@ -174,7 +196,7 @@ class Integers : Blocks<Real> {
                                          piece > 0,
                                          {columns_at(ahead.point, own.upper, start),
                                           columns_at(ahead.partner, own.lower, start)},
-                                         depth(start) * block,
+                                         depth(ahead.point, start) * block,
                                          units_at(own.point, piece) + own.upper * block,
                                          units_at(own.partner, piece) + own.lower * block},
                            columns_at(own.point, own.upper, column),

@@ -18,6 +18,7 @@ from frame_kernels.core.plan import LayerPlan, round_up
 Kind = Literal["direct", "sliced", "tiled", "spectral"]  # as ``enum Kind`` of csrc/cpu/kernel.h
 
 _LANES = 16
+_PIECE = 256  # PACK_COLUMNS of csrc/cpu/values.h
 _LONGEST_TRANSFORM = 128  # taps on one axis; the matrices grow with its square
 _STAGED_TAPS = 6  # from here, three stages are faster than their product
 _ROUNDED_SIDE = 48  # rows and columns, from which 16-bit products repay the rounding
@@ -46,6 +47,8 @@ class MethodRecord(NamedTuple):
     collect_0_at: int = 0
     collect_1_at: int = 0
     collect_2_at: int = 0
+    sorted_phases: int = 1
+    live_phases_at: int = 0
     rounds: int = 0
 
 
@@ -67,7 +70,9 @@ class Methods:
         partner = partners(bank.taps)
         axes = zip(*map(self._axis, three_axes(bank.taps)), strict=True)
         rounds = self._may_round and min(bank.rows, bank.columns) >= _ROUNDED_SIDE
-        fields = (len(partner), self._table.add(partner), *sum(axes, ()), int(rounds))
+        live = _live_phases(bank)
+        phases = (live.max() if live.min() < live.max() else 1, self._table.add(live))
+        fields = (len(partner), self._table.add(partner), *sum(axes, ()), *phases, int(rounds))
         return MethodRecord._make((*common, *fields))
 
     def _axis(self, taps: int) -> list[int]:
@@ -98,6 +103,19 @@ class Methods:
     def _reals(self, matrix: NDArray[np.float64]) -> int:
         reals = matrix.astype(np.float64 if self._real == torch.float64 else np.float32)
         return self._table.add(np.resize(reals, round_up(matrix.size, 2)).view(np.int64))
+
+
+def _live_phases(bank: Bank) -> NDArray[np.int64]:
+    """For each point, how many column phases there are up to the last that adds to its products."""
+    if bank.column_phases == 1 or _PIECE % bank.column_phases:
+        return np.full(point_count(*bank.taps), bank.column_phases)
+    adds = np.ones((1, 1), bool)  # [phase, point]
+    for size, phases, taps in zip(bank.kernel, bank.phases, bank.taps, strict=True):
+        evaluate, _, partner = transform(taps)
+        inside = np.arange(phases)[:, None] + phases * np.arange(taps) < size
+        nonzero = inside @ (evaluate.product().T != 0)
+        adds = np.kron(adds, nonzero & nonzero[:, partner])
+    return np.asarray(len(adds) - adds[::-1].argmax(0))
 
 
 def _cheapest(bank: Bank) -> tuple[Kind, float]:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import signal
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ import torch
 import frame_kernels as fk
 from frame_kernels.backends import cpu_methods, native
 from frame_kernels.runtime.step import step
-from tests.backends.test_oracle import CASES, check
+from tests.backends.test_oracle import CASES, bank_for, check
 from tests.backends.test_step import check_step, job_of
 from tests.conftest import Target
 from tests.oracle import Case, error, random_case, value_and_gradient
@@ -25,7 +26,15 @@ METHOD_CASES = [
     Case((37, 2, 5), stride=2),
     Case((2, 35, 3, 3)),
 ]
-ROUNDED_CASES = [Case((96, 96, 3, 3)), Case((531, 523)), Case((150, 49, 3), stride=2, groups=2)]
+# Points that skip some phases: in one piece and in several, and with an odd count of columns left.
+STRIDED_CASES = [
+    Case((70, 37, 3, 3), stride=2),
+    Case((66, 301, 3), stride=2),
+    Case((50, 45, 3, 3, 3), stride=2),
+    Case((50, 70, 5, 3), stride=(2, 1)),
+    Case((50, 70, 9), stride=4),
+]
+ROUNDED_CASES = [*STRIDED_CASES[:2], Case((96, 96, 3, 3)), Case((531, 523)), Case((150, 49, 3), stride=2, groups=2)]
 
 
 @pytest.fixture
@@ -56,6 +65,18 @@ def test_every_method_on_every_geometry(method, build, monkeypatch):
         check(case, case.normal(), CPU)
         check(case, case.integers(), CPU)
     check_step(cases, [case.normal(dtype=torch.float32) for case in cases], CPU)
+
+
+@pytest.mark.parametrize("case", STRIDED_CASES, ids=str)
+def test_padding_is_left_out_of_the_products(case, build):
+    bank, weight = bank_for(case), case.integers()
+    assert cpu_methods._cheapest(bank)[0] == "tiled"
+    assert cpu_methods._live_phases(bank).min() < bank.column_phases
+    plain = partial(fk.frame_penalty, **case.options, backend="torch")
+    wanted = value_and_gradient(plain, weight.double())
+    for own in (weight, weight.double(), weight.movedim(1, -1).contiguous().movedim(-1, 1)):
+        for ours, exact in zip(penalty(own, case), wanted, strict=True):
+            assert error(ours, exact) < CPU.tolerance(own.dtype)
 
 
 @pytest.mark.parametrize("case", ROUNDED_CASES, ids=str)
