@@ -6,6 +6,7 @@ system at every step, page by page: 12% of the time of ResNet-34.
 
 import weakref
 from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -29,3 +30,14 @@ def empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     lease = block.numpy()  # lives exactly as long as the storage of the tensor made from it
     weakref.finalize(lease, _spare.append, block)
     return torch.from_numpy(lease)
+
+
+def split(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
+    """Pieces that share no version counter, and the large ones of a CPU gradient no storage.
+
+    Autograd adds the loss's gradient in place only to a tensor that has a storage to itself.
+    """
+    pieces = flat.unsafe_split_with_sizes(lengths)
+    if not flat.is_cpu or flat.nbytes < _SMALLEST or flat.itemsize < 4:
+        return pieces
+    return [torch.from_numpy(x.numpy()) if x.nbytes >= _SMALLEST else x for x in pieces]

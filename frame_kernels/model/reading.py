@@ -44,6 +44,8 @@ def current_weight(module: nn.Module, attribute: str, label: str) -> Any:
 
 def sources(module: nn.Module, attribute: str) -> list[Tensor]:
     """The parameters that the weight is, or is computed from."""
+    if (own := module._parameters.get(attribute)) is not None:
+        return [own]
     if (steps := _parametrization(module, attribute)) is not None:
         return list(steps.parameters())
     if _is_property(module, attribute):

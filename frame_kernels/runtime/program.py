@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from frame_kernels.backends import choice
+from frame_kernels.core import gradient_pool
 from frame_kernels.core.job import Job
 from frame_kernels.core.plan import (
     GRADIENT_BLOCK,
@@ -90,7 +91,7 @@ class Program:
 
         So a write to one leaves the rest valid.
         """
-        pieces = iter(flat.unsafe_split_with_sizes(self._lengths))
+        pieces = iter(gradient_pool.split(flat, self._lengths))
         return [shape and shape(next(pieces)) for shape in self._shapers]
 
     def without_gaps(self, flat: Tensor) -> Tensor:
