@@ -16,17 +16,17 @@ from torch import nn
 from bench.common import baselines, measure
 from bench.common.models import HELD_OUT, MODELS
 from bench.common.tables import markdown, milliseconds, plot_ratios
-from frame_kernels.backends.transforms import point_count
+from frame_kernels.backends.cpu_methods import product_operations
 from frame_kernels.core.geometry import bank_of
 from frame_kernels.model.selection import find_layers
 
 OTHERS = {"compiled": "compiled", "im2col": "im2col", "flattened": baselines.INEXACT}
 
 
-def operations(model: nn.Module) -> tuple[int, float]:
+def operations(model: nn.Module) -> tuple[float, float]:
     """The floating-point operations of the kernel's products, and the share of one-tap layers."""
     banks = [bank_of(layer.weight().shape, layer.geometry) for layer in find_layers(model)]
-    counts = [3 * b.groups * b.rows**2 * b.columns * point_count(*b.taps) for b in banks]
+    counts = list(map(product_operations, banks))
     one_tap = sum(count for count, bank in zip(counts, banks, strict=True) if bank.tap_count == 1)
     return sum(counts), one_tap / sum(counts)
 

@@ -8,7 +8,7 @@ import sys
 from tests import ROOT
 
 MAY_IMPORT = {
-    "cli": ("report", "regularizers", "core"),
+    "cli": ("report", "regularizers", "model.example", "core"),
     "integrations": ("training", "regularizers", "model", "core"),
     "report": ("analysis", "regularizers", "model", "core"),
     "training": ("analysis", "regularizers", "runtime", "model", "core"),

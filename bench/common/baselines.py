@@ -85,7 +85,7 @@ GRAMS: dict[str, Gram] = {
 
 def row_sums(z: Tensor, wrapped: bool = False) -> tuple[Tensor, Tensor]:
     diagonal = z[..., 0 if wrapped else z.shape[3] // 2].diagonal(dim1=1, dim2=2)
-    return diagonal, z.abs().sum((2, 3)) - diagonal
+    return diagonal.flatten(), (z.abs().sum((2, 3)) - diagonal).flatten()
 
 
 def regularizer(model: nn.Module, gram: Gram) -> Callable[[], Tensor]:

@@ -27,7 +27,7 @@ class Spectral {
         pair_sums(shared.take<Real>(batch * pairs)),
         facts(shared.take<Row>(batch * rows)),
         factors(own.take<C>(TILE * rows)),
-        copied(own.take<C>(rows * min(columns, held(rows)))) {}
+        copied(own.take<C>(rows * min(columns, strip))) {}
 
   void run(Index unit, const Team& team) {
     group = unit * batch, groups = min(batch, layer.groups - group);
@@ -39,6 +39,10 @@ class Spectral {
         for (Index band = task * step; band < min(fft.bands, (task + 1) * step); ++band) body(band);
       });
     };
+    // The first transform would fault in all the huge pages at once, and an interrupt would wait.
+    constexpr Index PAGE = (2 << 20) / sizeof(C);
+    if (const Index pages = fft.bands * bank.count / PAGE; pages > 32)
+      team.each(pages, [&](Index page) { bank.values[page * PAGE] = C{}; });
     in_vectors(team, groups * series,
                [&](auto bytes, Index first, Index count) { read<bytes>(first, count); });
     if (!context.has_signs()) {
@@ -264,38 +268,43 @@ class Spectral {
 
   // The spectra of the bank give way to those of its gradient.
   void differentiate(Index band, Watch& watch) const {
-    const Index rows = this->rows, columns = this->columns, step = held(rows);
+    const Index rows = this->rows, columns = this->columns, depth = held(min(columns, strip));
     for (Index g = 0; g < groups; ++g)
-      for (Index start = 0; start < columns && (!start || watch.goes_on()); start += step) {
-        const Index count = min(step, columns - start);
+      for (Index start = 0; start < columns && (!start || watch.goes_on()); start += strip) {
+        const Index count = min(strip, columns - start);
         C* const x = bank.band(band) + g * series + start;
         for (Index j = 0; j < rows; ++j)
           for (Index c = 0; c < count; ++c) copied[j * count + c] = x[j * columns + c];
-        for (Index top = 0; top < rows; top += TILE) {
-          for (Index i = top; i < min(rows, top + TILE); ++i)
-            weigh(factors + (i - top) * rows, i, signs.band(band) + g * pairs, facts + g * rows);
-          for (Index left = 0; left < count; left += TILE)
-            with_tile(rows - top, count - left, [&](auto height, auto width) {
-              conjugate_product<height, width>(factors, rows, copied + left, count, 1,
-                                               [&](int i, int c, const C& sum) FK_INLINED {
-                                                 x[(top + i) * columns + left + c] = sum;
-                                               });
-            });
-        }
+        for (Index first = 0; first < rows; first += depth)
+          add_rows(x, count, first, min(rows, first + depth), signs.band(band) + g * pairs,
+                   facts + g * rows);
       }
   }
 
-  // What multiplies each row in the gradient of row i.
-  FK_INLINE void weigh(C* out, Index i, const C* z, const Row* facts) const {
-    const Real slope = facts[i].slope;
-    for (Index j = 0; j < i; ++j) {
-      const Real both = slope + facts[j].slope;
-      out[j] = {both * z[pair_of(j, i)].re, -both * z[pair_of(j, i)].im};
-    }
-    out[i] = {2 * slope * z[pair_of(i, i)].re + facts[i].own, Vector<Real>{}};
-    for (Index j = i + 1, end = rows; j < end; ++j) {
-      const Real both = slope + facts[j].slope;
-      out[j] = {both * z[pair_of(i, j)].re, both * z[pair_of(i, j)].im};
+  // What some copied rows add to the gradient of `count` columns; from row 0, they replace x.
+  FK_INLINE void add_rows(C* x, Index count, Index first, Index end, const C* z,
+                          const Row* facts) const {
+    const Index rows = this->rows, columns = this->columns, depth = end - first;
+    for (Index top = 0; top < rows; top += TILE) {
+      C* factor = factors;
+      for (Index i = top; i < min(rows, top + TILE); ++i)
+        for (Index j = first; j < end; ++j) {
+          const Real slope = facts[i].slope + facts[j].slope;
+          const C& sign = z[pair_of(min(i, j), max(i, j))];
+          *factor++ = {slope * sign.re + (i == j ? facts[i].own : 0), (i < j   ? slope
+                                                                       : i > j ? -slope
+                                                                               : 0) *
+                                                                          sign.im};
+        }
+      for (Index left = 0; left < count; left += TILE)
+        with_tile(rows - top, count - left, [&](auto height, auto width) {
+          conjugate_product<height, width>(factors, depth, copied + first * count + left, count, 1,
+                                           [&](int i, int c, const C& sum) FK_INLINED {
+                                             C& entry = x[(top + i) * columns + left + c];
+                                             entry = first ? C{entry.re + sum.re, entry.im + sum.im}
+                                                           : sum;
+                                           });
+        });
     }
   }
 
@@ -333,6 +342,7 @@ class Spectral {
   const Index rows = layer.rows, columns = layer.columns, taps = layer.tap_count();
   const Index series = rows * columns, pairs = pair_of(0, rows);  // of one group
   const Index batch = groups_at_once();
+  const Index strip = max(22 * TILE, held(rows));  // columns of the gradient that share factors
   const Index* const positions;
   Fft<Real> fft;
 

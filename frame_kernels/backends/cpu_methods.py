@@ -11,7 +11,14 @@ import torch
 from numpy.typing import NDArray
 
 from frame_kernels.backends.records import Table, three_axes
-from frame_kernels.backends.transforms import Stages, dead_zone, partners, point_count, transform
+from frame_kernels.backends.transforms import (
+    TOOM_COOK_TAPS,
+    Stages,
+    dead_zone,
+    partners,
+    point_count,
+    transform,
+)
 from frame_kernels.core.geometry import Bank
 from frame_kernels.core.plan import LayerPlan, round_up
 
@@ -105,16 +112,25 @@ class Methods:
         return self._table.add(np.resize(reals, round_up(matrix.size, 2)).view(np.int64))
 
 
+def product_operations(bank: Bank) -> float:
+    """The floating-point operations in a layer's products; for a direct layer, as if tiled."""
+    if _cheapest(bank)[0] == "spectral":
+        points = 4.0 * (bank.lags // 2 + 1)
+    else:
+        points = float(_live_phases(bank).sum()) / bank.column_phases
+    return 3 * bank.groups * bank.rows**2 * bank.columns * points
+
+
 def _live_phases(bank: Bank) -> NDArray[np.int64]:
     """For each point, how many column phases there are up to the last that adds to its products."""
     if bank.column_phases == 1 or _PIECE % bank.column_phases:
         return np.full(point_count(*bank.taps), bank.column_phases)
     adds = np.ones((1, 1), bool)  # [phase, point]
     for size, phases, taps in zip(bank.kernel, bank.phases, bank.taps, strict=True):
-        evaluate, _, partner = transform(taps)
-        inside = np.arange(phases)[:, None] + phases * np.arange(taps) < size
-        nonzero = inside @ (evaluate.product().T != 0)
-        adds = np.kron(adds, nonzero & nonzero[:, partner])
+        own = np.ones((phases, point_count(taps)), bool)
+        if taps <= TOOM_COOK_TAPS:  # its last point is the last tap, and the partner of its first
+            own[size - phases * (taps - 1) :, [0, -1]] = False
+        adds = np.kron(adds, own)
     return np.asarray(len(adds) - adds[::-1].argmax(0))
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from frame_kernels.cli.errors import LoadError, explained
 from frame_kernels.cli.source import Input
 from frame_kernels.cli.user_models import imported
+from frame_kernels.model.example import arguments_of
 
 _MOST_VALUES = 2**28  # 1 GiB in float32, before the model's own activations
 
@@ -65,8 +66,7 @@ def moved(example: Any, device: torch.device) -> Any:
 
 
 def check_runs(model: nn.Module, example: Any) -> None:
-    keywords = example if isinstance(example, Mapping) else {}
-    positional = () if keywords else example if isinstance(example, tuple) else (example,)
+    positional, keywords = arguments_of(example)
     shapes = [tuple(x.shape) for x in (*positional, *keywords.values()) if isinstance(x, Tensor)]
     what = f"the model cannot run on an input of shape {', '.join(map(str, shapes)) or 'unknown'}"
     way_out = "Give another --input-size, --input-shape or --example, or leave out the spectra."

@@ -25,11 +25,13 @@ def cpu_may_round() -> bool:
 def products_are_rounded(device: torch.device, convolutions: bool = True) -> bool:
     """Whether PyTorch may multiply float32 matrices, or convolve them, in TF32 or bfloat16."""
     backends: Any = torch.backends
-    settings = {
-        "cuda": [backends.cuda.matmul, backends.cudnn.conv],
-        "cpu": [backends.mkldnn.matmul, backends.mkldnn.conv],
-    }.get(device.type, [])
-    allowed = any(x.fp32_precision in _ROUNDING for x in settings[: 1 + convolutions])
+    if device.type == "cpu":
+        allowed = cpu_may_round() or (
+            convolutions and backends.mkldnn.conv.fp32_precision in _ROUNDING
+        )
+        return allowed and backends.mkldnn.is_available()
+    settings = [backends.cuda.matmul, backends.cudnn.conv][: 1 + convolutions]
+    allowed = device.type == "cuda" and any(x.fp32_precision in _ROUNDING for x in settings)
     return allowed and not predates_tf32(device)
 
 

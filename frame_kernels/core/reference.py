@@ -57,8 +57,11 @@ class Excess(NamedTuple):
 
 
 def excess_of(diagonal: Tensor, radius: Tensor, bounds: Bounds, follows: bool = False) -> Excess:
-    """Bounds that follow the layer are scaled until its mean diagonal lies midway between them."""
-    scale = diagonal.mean() / bounds.middle if follows else 1.0
+    """Bounds that follow the layer are scaled until its mean diagonal lies midway between them.
+
+    A layer's rows are the last axis.
+    """
+    scale = diagonal.mean(-1, keepdim=True) / bounds.middle if follows else 1.0
     below = (diagonal - radius - bounds.lower * scale).clamp(max=0)
     above = (bounds.upper * scale - diagonal - radius).clamp(max=0)
     if not bounds.lower:

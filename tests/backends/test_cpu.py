@@ -34,7 +34,12 @@ STRIDED_CASES = [
     Case((50, 70, 5, 3), stride=(2, 1)),
     Case((50, 70, 9), stride=4),
 ]
-ROUNDED_CASES = [*STRIDED_CASES[:2], Case((96, 96, 3, 3)), Case((531, 523)), Case((150, 49, 3), stride=2, groups=2)]
+ROUNDED_CASES = [
+    *STRIDED_CASES[:2],
+    Case((96, 96, 3, 3)),
+    Case((531, 523)),
+    Case((150, 49, 3), stride=2, groups=2),
+]
 
 
 @pytest.fixture

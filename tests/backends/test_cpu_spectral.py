@@ -26,7 +26,7 @@ CASES = [
     Case((37, 1, 301), groups=37),  # several units, the last a narrow one
     Case((21, 2, 150), groups=7),
     Case((14, 170, 97)),  # the Gram in several passes
-    Case((50, 53, 131)),  # and the gradient
+    Case((35, 70, 131)),  # and the gradient
     Case((7, 2, 401), stride=3),  # phases, with padding, along the rows
     Case((3, 5, 401), stride=3),  # and along the columns
     Case((5, 3, 19, 17)),

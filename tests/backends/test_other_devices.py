@@ -1,6 +1,6 @@
 """What a GPU with TF32, one without, and MPS would ask of the back ends, imitated on the CPU."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
@@ -70,6 +70,7 @@ def test_the_fallback_needs_nothing_that_mps_lacks(case):
 @pytest.mark.parametrize(("setting", "bits"), [("tf32", 11), ("bf16", 8)])
 def test_the_fallback_is_exact_in_float32_while_products_are_cut(case, setting, bits, monkeypatch):
     monkeypatch.setattr(correlation, "_ROUND_COMPLEX", ("cpu",))
+    monkeypatch.setattr(correlation, "_FAST_FLOAT64", ())
     weight = torch.randn(case.shape)
     assert worst_error(weight, case, Device(bits)) > 1e-4
     with allowed(torch.backends.mkldnn.matmul, setting):
@@ -78,10 +79,17 @@ def test_the_fallback_is_exact_in_float32_while_products_are_cut(case, setting, 
         assert worst_error(weight, case, Device(bits)) < 2e-6
 
 
-def test_large_products_in_pieces(monkeypatch):
-    monkeypatch.setattr(products, "_LARGE_PRODUCT", 0)
-    with allowed(torch.backends.mkldnn.conv, "bf16"):
-        assert worst_error(torch.randn(CASES[1].shape), CASES[1], Device()) < 2e-6
+@pytest.mark.oldest
+@pytest.mark.parametrize("setting", ["ieee", "bf16"])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_large_products_on_the_cpu_are_exact_in_float32(case, setting, monkeypatch):
+    for name, size in [("_LARGE_PRODUCT", 0), ("_LONG_PRODUCT", 3000)]:
+        monkeypatch.setattr(products, name, size)
+    with (
+        allowed(torch.backends.mkldnn.matmul, setting),
+        allowed(torch.backends.mkldnn.conv, "bf16"),
+    ):
+        assert worst_error(torch.randn(case.shape), case, nullcontext()) < 2e-6
 
 
 @pytest.mark.parametrize(("capability", "has_tf32"), [((7, 0), 0), ((7, 5), 0), ((8, 0), 1)])

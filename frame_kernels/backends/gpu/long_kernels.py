@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from frame_kernels.backends.pytorch.correlation import takes_fft
-from frame_kernels.backends.pytorch.launch import add_layers
+from frame_kernels.backends.pytorch.launch import adder
 from frame_kernels.core.geometry import Bank
 from frame_kernels.core.plan import Buffers, Launch, Plan, round_up
 
@@ -28,6 +28,7 @@ def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
     long = sorted(set(range(len(plan.layers))) - set(short))
     if not long:
         return kernel
+    add_long = adder(plan, long)
     # Slices, since a tensor of indices would have to be uploaded, and kept for a CUDA graph.
     gaps = enumerate(itertools.pairwise([-1, *long, len(plan.layers)]))
     runs = [(slice(a + 1, b), slice(a + 1 - n, b - n)) for n, (a, b) in gaps if a + 1 < b]
@@ -37,7 +38,7 @@ def joined(plan: Plan, short: list[int], kernel: Launch) -> Launch:
         kernel([weights[index] for index in short], buffers._replace(penalties=penalties), strength)
         for place, own in runs:
             buffers.penalties[place] = penalties[own]
-        add_layers(plan, long, weights, buffers, strength)
+        add_long(weights, buffers, strength)
 
     return launch
 

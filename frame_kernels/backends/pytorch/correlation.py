@@ -18,10 +18,13 @@ from frame_kernels.core.precision import in_pieces, products_are_rounded
 from frame_kernels.core.products import gram, product
 
 _CACHED_ENTRIES = 1 << 15
+_REUSED_ENTRIES = 1 << 22  # up to here, malloc reuses memory
+_SHORT_TRANSFORM = 100  # entries of its matrix
 _FFT_ENTRIES = 1 << 20
 _SERIES_INNERMOST = (0, 1, 2, 3)
 _MOST_POINTS = 200  # up to here, transforms are faster as matrices than as FFTs
 _ROUND_COMPLEX = ("cuda",)  # devices on which the settings reach complex products
+_FAST_FLOAT64 = ("cpu",)
 _FEW_ROWS = 4  # up to here, products are faster with the frequencies innermost
 
 
@@ -83,38 +86,49 @@ class Pointwise:
     def __init__(self, bank: Tensor, scratch: Scratch) -> None:
         self.shape, self.scratch = bank.shape, scratch
         self.points = _points(bank.shape[3:], bank.dtype, bank.device)
-        count, taps = self.points.evaluate.shape
-        self.values = scratch.take("values", count, *bank.shape[:3])  # [point, group, row, column]
-        entries = scratch.take("entries", *bank.shape).copy_(bank).view(-1, taps)
-        _multiply_into(self.points.evaluate, entries.T, self.values.flatten(1))
-        self.products = scratch.take("products", count, *bank.shape[:2], bank.shape[1])
+        entries = scratch.take("entries", *bank.shape).copy_(bank)
+        entries = entries.view(-1, self.points.evaluate.shape[1]).T
+        # [point, group, row, column]
+        self.values = self._transformed(self.points.evaluate, entries, "values", bank.shape[2])
+        self.lags = scratch.take(
+            "lags", self.points.spread.shape[1], *bank.shape[:2], bank.shape[1]
+        )
 
     def gram(self) -> Tensor:
-        for own, partner in self._batches(both=False):
-            block = self.products[own] = _multiply(self.values[own], self.values[partner].mT)
-            if own != partner:
-                self.products[partner] = block.mT
-        z = self.scratch.take("z", len(self.points.interpolate), *self.products.shape[1:])
-        _multiply_into(self.points.interpolate, self.products.flatten(1), z.flatten(1))
-        return z
+        products = self.scratch.take("products", len(self.values), *self.lags.shape[1:])
+        alone, pairs = self.points.alone, (len(products) - self.points.alone) // 2
+        for own in self._batches(0, alone):
+            _multiply(self.values[own], self.values[own].mT, products[own])
+        for own in self._batches(alone, alone + pairs):
+            partner = slice(own.start + pairs, own.stop + pairs)
+            block = _multiply(self.values[own], self.values[partner].mT, products[own])
+            products[partner] = block.mT
+        return self._transformed(self.points.interpolate, products, "lags", self.shape[1])
 
     def adjoint(self, factors: Tensor) -> Tensor:
-        spread = self.products
-        _multiply_into(self.points.spread, factors.flatten(1), spread.flatten(1))
-        for own, partner in self._batches(both=True):
+        self.lags[: len(factors)] = factors  # nothing, where they are the same
+        self.lags[len(factors) :] = factors[1:].mT
+        spread = self._transformed(self.points.spread, self.lags, "products", self.shape[1])
+        for own in self._batches(0, len(spread)):
             # The values at a point give way to the gradient at its partner.
-            self.values[own] = _multiply(spread[partner] + spread[own].mT, self.values[own])
-        entries = self.scratch.take("entries", len(self.points.collect), *self.shape[:3])
-        _multiply_into(self.points.collect, self.values.flatten(1), entries.flatten(1))
+            self.values[own] = _multiply(spread[own], self.values[own])
+        entries = self._transformed(self.points.collect, self.values, "entries", self.shape[2])
         return entries.movedim(0, -1).view(self.shape)
 
-    def _batches(self, both: bool) -> list[tuple[slice, slice]]:
-        """Points and their partners: at once, or singly to stay in cache."""
-        alone, pairs = self.points.alone, (len(self.values) - self.points.alone) // 2
-        runs = [(0, 0, alone), (alone, alone + pairs, pairs), (alone + pairs, alone, pairs * both)]
-        if self.values.is_cpu and self.values[0].numel() > _CACHED_ENTRIES:
-            runs = [(own + i, other + i, 1) for own, other, count in runs for i in range(count)]
-        return [(slice(a, a + count), slice(b, b + count)) for a, b, count in runs if count]
+    def _transformed(self, matrix: Tensor, planes: Tensor, name: str, width: int) -> Tensor:
+        """Mostly into scratch memory. `product` is faster on a long axis, but allocates."""
+        planes, shape = planes.flatten(1), (len(matrix), *self.shape[:2], width)
+        if matrix.numel() > _SHORT_TRANSFORM and math.prod(shape) <= _REUSED_ENTRIES:
+            return _multiply(matrix[None], planes[None]).view(shape)
+        out = self.scratch.take(name, *shape)
+        _multiply(matrix, planes, out.flatten(1), torch.mm)
+        return out
+
+    def _batches(self, start: int, end: int) -> list[slice]:
+        """Points at once, or singly to stay in cache."""
+        singly = self.values.is_cpu and self.shape[1] * self.shape[2] > _CACHED_ENTRIES
+        step = 1 if singly else len(self.values)
+        return [slice(first, min(first + step, end)) for first in range(start, end, step)]
 
 
 class Fourier:
@@ -144,10 +158,15 @@ class Fourier:
 
     def adjoint(self, factors: Tensor) -> Tensor:
         x, later = self.values, factors.movedim(0, -1)
-        between = later.new_zeros(()).expand(*later.shape[:3], self.length + 1 - 2 * self.later)
-        spread = self._spectra(
-            torch.cat([later.transpose(1, 2), between, later[..., 1:].flip(-1)], -1)
-        )
+        wrapped = later.new_empty(*later.shape[:3], self.length)
+        step = max(1, 16 * _FFT_ENTRIES // wrapped[:, 0].numel()) if x.is_cpu else x.shape[1]
+        for rows in (slice(first, first + step) for first in range(0, x.shape[1], step)):
+            own, between = later[:, rows], self.length + 1 - 2 * self.later
+            zeros = own.new_zeros(()).expand(*own.shape[:3], between)
+            parts = [later[:, :, rows].transpose(1, 2), zeros, own[..., 1:].flip(-1)]
+            torch.cat(parts, -1, out=wrapped[:, rows])
+        spread = self._spectra(wrapped)
+        del wrapped
         if self.narrow:
             sums = spread[:, :, :1] * x[:, :1]
             for j in range(1, x.shape[1]):
@@ -187,21 +206,23 @@ def _sum_columns(products: Tensor) -> Tensor:
 
 
 def _is_rounded(operand: Tensor) -> bool:
-    """Interpolation would magnify that rounding. Only on the CPU is a product a convolution."""
+    """Interpolation would magnify that rounding."""
     rounds_complex = operand.dtype == torch.complex64 and operand.device.type in _ROUND_COMPLEX
     single = operand.dtype == torch.float32 or rounds_complex
-    return single and products_are_rounded(operand.device, convolutions=operand.is_cpu)
+    return single and products_are_rounded(operand.device, convolutions=False)
 
 
-def _multiply_into(left: Tensor, right: Tensor, out: Tensor) -> None:
-    if _is_rounded(left):
-        out.copy_(in_pieces(torch.mm, left, right))
+def _multiply(
+    left: Tensor, right: Tensor, out: Tensor | None = None, by: Callable[..., Tensor] = product
+) -> Tensor:
+    """With all of float32's digits, whatever the settings."""
+    if not _is_rounded(left):
+        return by(left, right, out=out)
+    if left.device.type in _FAST_FLOAT64:
+        result = by(left.double(), right.double()).float()
     else:
-        torch.mm(left, right, out=out)
-
-
-def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    return in_pieces(product, left, right) if _is_rounded(left) else product(left, right)
+        result = in_pieces(by, left, right)
+    return result if out is None else out.copy_(result)
 
 
 class _Points(NamedTuple):
@@ -209,7 +230,7 @@ class _Points(NamedTuple):
 
     evaluate: Tensor  # [point, tap]
     interpolate: Tensor  # [lag 0 and after, point]
-    spread: Tensor  # its transpose, with half of lag 0, which is its own mirror image
+    spread: Tensor  # [partner, those lags and then their negatives]
     collect: Tensor  # [tap, partner]
     alone: int
 
@@ -224,11 +245,13 @@ def _points(taps: torch.Size, dtype: torch.dtype, device: torch.device) -> _Poin
     own = np.arange(len(partner))
     alone, first = own[own == partner], own[own < partner]
     order = np.concatenate([alone, first, partner[first]])
-    later = interpolate[len(interpolate) // 2 :, order]
-    spread = np.concatenate([later[:1] / 2, later[1:]]).T
-    matrices = [evaluate[order], later, spread, evaluate[partner[order]].T]
+    earlier, later = np.split(interpolate, [len(interpolate) // 2])
+    spread = np.concatenate([later, earlier[::-1]]).T[partner[order]]
+    matrices = [evaluate[order], later[:, order], spread, evaluate[partner[order]].T]
     # MPS has no float64.
-    a, b, c, d = (torch.tensor(x, dtype=dtype, device="cpu").to(device) for x in matrices)
+    a, b, c, d = (
+        torch.tensor(x, dtype=dtype, device="cpu").contiguous().to(device) for x in matrices
+    )
     return _Points(a, b, c, d, len(alone))
 
 

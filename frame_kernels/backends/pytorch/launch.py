@@ -1,6 +1,9 @@
-"""Back end "torch": a layer at a time on any device, with the analytic gradient."""
+"""Back end "torch": PyTorch operations on any device, with the analytic gradient.
 
-from collections.abc import Iterable, Sequence
+Small layers that are alike run together, as the groups of one bank.
+"""
+
+from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,54 +14,78 @@ from frame_kernels.core import reference
 from frame_kernels.core.job import Form
 from frame_kernels.core.plan import MEMORY_BUDGET, Buffers, Launch, LayerPlan, Plan
 
+# Of the layers that run together: on the CPU they stay in cache, and elsewhere they save launches.
+_CPU_ENTRIES, _DEVICE_ENTRIES = 1 << 21, 1 << 23
+
 
 def check(device: torch.device) -> None:
     """It runs wherever PyTorch does."""
 
 
 def prepare(plan: Plan) -> Launch:
+    add = adder(plan, range(len(plan.layers)))
+
     def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
         buffers.total.zero_()
-        add_layers(plan, range(len(plan.layers)), weights, buffers, strength)
+        add(weights, buffers, strength)
 
     return launch
 
 
-def add_layers(
-    plan: Plan, indices: Iterable[int], weights: Sequence[Tensor], buffers: Buffers, strength: float
-) -> None:
+def adder(plan: Plan, indices: Iterable[int]) -> Launch:
     """Computes these of the plan's layers, and adds them to the total."""
-    scratch = Scratch(plan.real, plan.device)
-    with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
-        for index in indices:
-            layer = plan.layers[index]
-            penalty = _run_layer(layer, weights[index], plan.form, buffers, strength, scratch)
-            buffers.penalties[index] = penalty
-            value = reference.weighted(penalty, layer.share, layer.pull, layer.ceiling)
-            buffers.total.add_(value, alpha=strength)
+    batches = _batches(plan, indices)
+
+    def launch(weights: Sequence[Tensor], buffers: Buffers, strength: float) -> None:
+        scratch = Scratch(plan.real, plan.device)
+        with torch.no_grad(), torch.autocast(plan.device.type, enabled=False):
+            for batch in batches:
+                layers, own = [plan.layers[i] for i in batch], [weights[i] for i in batch]
+                penalties, first = (
+                    _run(layers, own, plan.form, buffers, strength, scratch),
+                    layers[0],
+                )
+                torch.unbind_copy(penalties, out=[buffers.penalties[index] for index in batch])
+                values = reference.weighted(penalties, first.share, first.pull, first.ceiling)
+                buffers.total.add_(values.sum(), alpha=strength)
+
+    return launch
 
 
-def _run_layer(
-    layer: LayerPlan,
-    weight: Tensor,
+def _batches(plan: Plan, indices: Iterable[int]) -> list[list[int]]:
+    alike: dict[Hashable, list[list[int]]] = {}
+    most = _CPU_ENTRIES if plan.device.type == "cpu" else _DEVICE_ENTRIES
+    for index in indices:
+        x = plan.layers[index]
+        key = (x.bank, x.bounds, x.follows, x.share, x.pull, x.ceiling, x.gradient_start >= 0)
+        batches = alike.setdefault(key, [])
+        entries = x.bank.groups * x.bank.rows * x.bank.columns * x.bank.lags
+        if not batches or (len(batches[-1]) + 1) * entries > most:
+            batches.append([])
+        batches[-1].append(index)
+    return [batch for batches in alike.values() for batch in batches]
+
+
+def _run(
+    layers: list[LayerPlan],
+    weights: list[Tensor],
     form: Form,
     buffers: Buffers,
     strength: float,
     scratch: Scratch,
 ) -> Tensor:
-    """Writes the layer's row sums and its gradient or step, and returns its R."""
-    distance, rows = form != "hinge", layer.rows
-    bank = layer.bank.gather(weight.to(scratch.dtype))
+    """Writes the layers' row sums and their gradients or steps, and returns each one's R."""
+    layer, distance = layers[0], form != "hinge"
+    bank = _joined([layer.bank.gather(weight.to(scratch.dtype)) for weight in weights], 0)
     correlated = correlation(bank, scratch)
     given = None
     if buffers.coefficients is not None:
-        given = (
-            buffers.coefficients[:, rows].to(scratch.dtype).unflatten(1, (layer.bank.groups, -1))
-        )
+        given = _joined([buffers.coefficients[:, x.rows] for x in layers], 1)
+        given = given.to(scratch.dtype).unflatten(1, bank.shape[:2])
     if buffers.signs and buffers.gradient is not None and given is not None:
         signs = buffers.signs[0].to(scratch.dtype)
-        _differentiate(correlated, signs, given[0], given[1], layer, buffers.gradient)
-        return signs.new_zeros(())
+        _differentiate(correlated, signs, given[0], given[1], layers, buffers.gradient)
+        return signs.new_zeros(1)
     z = correlated.gram()  # [lag, group, i, j]
     centre = z[0].diagonal(dim1=1, dim2=2)
     diagonal = centre.clone()  # [group, i]
@@ -71,8 +98,9 @@ def _run_layer(
         pairs = (later + later.mT).add_(pairs)
     radius = pairs.sum(2)
 
-    buffers.sums[:, rows] = torch.stack([diagonal, radius]).flatten(1)
-    penalty, by_diagonal, by_radius = _hinge(diagonal, radius, layer, form)
+    sums = torch.stack([diagonal, radius]).view(2, len(layers), -1)
+    torch.unbind_copy(sums, 1, out=[buffers.sums[:, x.rows] for x in layers])
+    penalties, by_diagonal, by_radius = _hinge(sums[0], sums[1], layer, form)
     if form == "step":
         squares = reference.hinge(diagonal, radius, layer.bounds, form).sum(1, keepdim=True)
         a, b = reference.step_factors(squares, layer.bounds.lower, layer.bank.tap_count, strength)
@@ -80,12 +108,13 @@ def _run_layer(
             a, b = given
         z *= -b[..., None]
         centre.copy_(a - b * diagonal)
-        change = torch.empty_like(weight)
-        layer.bank.scatter(correlated.adjoint(z), change)
-        weight.add_(change)
-        return penalty
+        for weight, part in zip(weights, correlated.adjoint(z).chunk(len(layers)), strict=True):
+            change = torch.empty_like(weight)
+            layer.bank.scatter(part, change)
+            weight.add_(change)
+        return penalties
     if layer.gradient_start < 0 or (buffers.gradient is None and buffers.signs is None):
-        return penalty
+        return penalties
     if not distance and len(z) > 1:
         z.sign_().mul_(sizes.gt_(_dead_zone(bank, diagonal, sizes, pairs)))
     elif not distance:
@@ -93,13 +122,19 @@ def _run_layer(
     if buffers.gradient is None:
         if buffers.signs is not None and z.numel() <= MEMORY_BUDGET:
             buffers.signs.append(z.to(torch.int8))
-        return penalty
-    scale: Tensor | float = 2 * strength * layer.pull * layer.share / diagonal.numel()
-    if layer.ceiling:
-        scale = scale / (1 + layer.share * penalty)
-    own, slopes = (by_diagonal * scale, by_radius * scale) if given is None else given
-    _differentiate(correlated, z, own, 2 * slopes if distance else slopes, layer, buffers.gradient)
-    return penalty
+        return penalties
+    if given is None:
+        scale: Tensor | float = 2 * strength * layer.pull * layer.share / sums.shape[2]
+        if layer.ceiling:
+            scale = scale / (1 + layer.share * penalties[:, None])
+        given = (torch.stack([by_diagonal, by_radius]) * scale).view(2, *diagonal.shape)
+    own, slopes = given
+    _differentiate(correlated, z, own, 2 * slopes if distance else slopes, layers, buffers.gradient)
+    return penalties
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return torch.cat(parts, axis) if len(parts) > 1 else parts[0]
 
 
 def _dead_zone(bank: Tensor, diagonal: Tensor, sizes: Tensor, pairs: Tensor) -> Tensor:
@@ -124,26 +159,27 @@ def _differentiate(
     signs: Tensor,
     by_diagonal: Tensor,
     slopes: Tensor,
-    layer: LayerPlan,
+    layers: list[LayerPlan],
     gradient: Tensor,
 ) -> None:
     """Overwrites `signs`, which in the form "distance" are the Gram's entries themselves."""
     signs *= slopes[..., None] + slopes[:, None]
     torch.mul(by_diagonal, 2, out=signs[0].diagonal(dim1=1, dim2=2))
-    layer.bank.scatter(correlated.adjoint(signs), layer.gradient_in(gradient))
+    for layer, part in zip(layers, correlated.adjoint(signs).chunk(len(layers)), strict=True):
+        layer.bank.scatter(part, layer.gradient_in(gradient))
 
 
 def _hinge(
     diagonal: Tensor, radius: Tensor, layer: LayerPlan, form: Form
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """R, and half the derivatives of the rows' summed penalties by each diagonal and radius."""
+    """From ``[layer, row]``: R, and half the derivatives of the rows' summed penalties by each."""
     bounds = layer.bounds
     if form != "hinge":
-        penalty = reference.hinge(diagonal, radius, bounds, form).mean()
+        penalty = reference.hinge(diagonal, radius, bounds, form).mean(1)
         return penalty, diagonal - bounds.lower, torch.full_like(radius, 0.5)
     below, above, unit = excess = reference.excess_of(diagonal, radius, bounds, layer.follows)
-    penalty, by_diagonal, by_radius = excess.squares().mean(), below - above, -below - above
+    penalty, by_diagonal, by_radius = excess.squares().mean(1), below - above, -below - above
     if not layer.follows:
         return penalty, by_diagonal, by_radius
-    by_scale = (above * bounds.upper).sub_(below, alpha=bounds.lower).mean() - penalty
+    by_scale = (above * bounds.upper).sub_(below, alpha=bounds.lower).mean(1).sub_(penalty)[:, None]
     return penalty, by_diagonal.add_(by_scale, alpha=1 / bounds.middle) / unit, by_radius / unit
