@@ -1,4 +1,4 @@
-// What the direct and the tiled method share: memory, threads and the row phase.
+// What the methods share: memory, threads and the row phase.
 #pragma once
 
 #include <atomic>

@@ -45,10 +45,10 @@ class Fft {
  public:
   const Index length, bands;
 
-  Fft(Index least, Arena& own)
+  Fft(Index least, Index most_bytes, Arena& own)
       : length(pocketfft::detail::util::good_size_real(least)),
         bands(ceil_div(length / 2 + 1, N)),
-        memory(own.take<Real>(2 * N * bands * N)) {}
+        memory(own.take<Real>(2 * N * bands * most_bytes / sizeof(Real))) {}
 
   // pocketfft leaves out the imaginary part at frequency 0, so it works from the second slot on.
   template <int BYTES>

@@ -25,8 +25,8 @@ enum Kind : Index { DIRECT, SLICED, TILED, SPECTRAL };  // the first two are in 
 // How one layer is computed; see MethodRecord in backends/cpu_methods.py.
 struct Method {
   double cost;
-  Index size;  // of the weight, in elements
-  Kind kind;
+  Index size;      // of the weight, in elements
+  Index kind;      // a Kind
   Index order_at;  // a column phase and a tap for each of a channel's entries, in memory's order
   double dead_norms, dead_sums;
   Index points, partner_at;

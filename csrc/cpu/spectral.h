@@ -19,7 +19,7 @@ class Spectral {
       : context(context),
         layer(context.layer),
         positions(context.problem.table + layer.positions_at),
-        fft(layer.lags(), own),
+        fft(layer.lags(), is_narrow(batch * max(series, pairs)) ? NARROW : VECTOR_BYTES, own),
         bank{shared.take<C>(fft.bands * batch * series), batch * series},
         signs{shared.take<C>(fft.bands * batch * pairs), batch * pairs},
         squares(shared.take<Real>(batch * series)),
@@ -63,6 +63,7 @@ class Spectral {
   using C = Complex<Real>;
   static constexpr Index N = LANES<Real>, TASK_PRODUCTS = 2048, HELD_BYTES = 256 << 10;
   static constexpr int TILE = REGISTERS == 32 ? 3 : 2, NARROW = 16;
+  static constexpr Index FEW = NARROW / sizeof(Real);
 
   struct Row {
     Real diagonal, norm, own, slope;
@@ -75,15 +76,18 @@ class Spectral {
     const Index* taps[N];
   };
 
-  // Calls body(bytes of a vector, first, lanes) for `count` series. Few are faster in narrow
-  // vectors.
+  // Whether so many series are faster in narrow vectors: one, or several if they would leave L2.
+  bool is_narrow(Index count) const {
+    return count <= FEW || (count < N && layer.lags() * VECTOR_BYTES > 8 * HELD_BYTES);
+  }
+
+  // Calls body(bytes of a vector, first, lanes) for `count` series.
   template <class Body>
   void in_vectors(const Team& team, Index count, Body body) const {
-    constexpr Index FEW = NARROW / sizeof(Real);
-    const Index step = count < N && fft.length * VECTOR_BYTES > 8 * HELD_BYTES ? FEW : N;
-    const Index span =
-        step * min(ceil_div(layer.column_phases, 4),
-                   ceil_div(count, 4 * step * team.size));  // phases share lines of the cache
+    const Index step = is_narrow(count) ? FEW : N;
+    // Neighbouring phases share lines of the cache, which two threads should not write.
+    const Index most = ceil_div(count, 4 * step * team.size);
+    const Index span = step * min(ceil_div(layer.column_phases, 4), most);
     team.each(ceil_div(count, span), [&](Index task) {
       try {
         for (Index first = task * span; first < min(count, (task + 1) * span); first += step) {

@@ -20,7 +20,7 @@ from frame_kernels.backends.transforms import (
     transform,
 )
 from frame_kernels.core.geometry import Bank
-from frame_kernels.core.plan import LayerPlan, round_up
+from frame_kernels.core.plan import LAYER_LIMIT, LayerPlan, round_up
 
 Kind = Literal["direct", "sliced", "tiled", "spectral"]  # as ``enum Kind`` of csrc/cpu/kernel.h
 
@@ -123,7 +123,7 @@ def product_operations(bank: Bank) -> float:
 
 def _live_phases(bank: Bank) -> NDArray[np.int64]:
     """For each point, how many column phases there are up to the last that adds to its products."""
-    if bank.column_phases == 1 or _PIECE % bank.column_phases:
+    if bank.column_phases == 1 or _PIECE % bank.column_phases or bank.rows <= 2 * _LANES:
         return np.full(point_count(*bank.taps), bank.column_phases)
     adds = np.ones((1, 1), bool)  # [phase, point]
     for size, phases, taps in zip(bank.kernel, bank.phases, bank.taps, strict=True):
@@ -159,8 +159,9 @@ def _tiled_cost(bank: Bank) -> float:
     points = point_count(*bank.taps)
     uncached = 1 + min(points, 20_000) / 8000  # a tile has every point
     values = 4 * _LANES * points * vectors * bank.columns  # bytes
-    fresh = 6 * values * (values > 1 << 26)  # a workspace of several times that is not kept
-    return bank.groups * (points * uncached * (lines * vectors + transforms) + 500) + fresh
+    if 2 * values > LAYER_LIMIT and points > bank.lags:  # spectra take less
+        return math.inf
+    return bank.groups * (points * uncached * (lines * vectors + transforms) + 500) + _fresh(values)
 
 
 def _spectral_cost(bank: Bank) -> float:
@@ -168,10 +169,16 @@ def _spectral_cost(bank: Bank) -> float:
     series, pairs = bank.rows * bank.columns, bank.rows * (bank.rows + 1) // 2
     vectors = sum(_vectors(bank.groups * count) for count in (series, pairs))
     transforms = vectors * (bank.lags * (10 + 3.5 * math.log2(bank.lags)) + 1850) + 40 * bank.lags
-    bands = bank.groups * (bank.lags // (2 * _LANES) + 1)
+    bands = bank.lags // (2 * _LANES) + 1
     singly = bank.row_phases * bank.column_phases > 1 or bank.tap_count < _LANES
     moved = 3.6 * singly * bank.groups * series * bank.tap_count
-    return transforms + bands * (8 + series * (4.5 * bank.rows + 7)) + moved
+    products = bank.groups * bands * (8 + series * (4.5 * bank.rows + 7))
+    return transforms + products + moved + _fresh(8 * _LANES * bands * series)
+
+
+def _fresh(values: float) -> float:
+    """With this many bytes of them, the workspace is too large to be kept."""
+    return 6 * values * (values > 1 << 27)
 
 
 def _vectors(series: int) -> float:

@@ -4,6 +4,7 @@ PyTorch has no caching allocator on the CPU, so a model-sized buffer would come 
 system at every step, page by page: 12% of the time of ResNet-34.
 """
 
+import itertools
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -33,11 +34,12 @@ def empty(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 
 def split(flat: Tensor, lengths: list[int]) -> Sequence[Tensor]:
-    """Pieces that share no version counter, and the large ones of a CPU gradient no storage.
+    """Pieces that share no version counter, and those of a large CPU gradient no storage.
 
-    Autograd adds the loss's gradient in place only to a tensor that has a storage to itself.
+    Autograd adds the loss's gradient in place only to a tensor that has a storage to itself. None
+    may then have that of `flat`, whose memory ``share_memory_`` would free under the others.
     """
-    pieces = flat.unsafe_split_with_sizes(lengths)
     if not flat.is_cpu or flat.nbytes < _SMALLEST or flat.itemsize < 4:
-        return pieces
-    return [torch.from_numpy(x.numpy()) if x.nbytes >= _SMALLEST else x for x in pieces]
+        return flat.unsafe_split_with_sizes(lengths)
+    array, edges = flat.numpy(), itertools.accumulate(lengths, initial=0)
+    return [torch.from_numpy(array[start:end]) for start, end in itertools.pairwise(edges)]

@@ -56,6 +56,5 @@ def gram(matrix: Tensor) -> Tensor:
 
 def _suits_onednn(operand: Tensor) -> bool:
     """On AMD processors it is twice as fast as the MKL behind ``@``."""
-    return (
-        operand.is_cpu and operand.dtype == torch.float32 and torch.backends.mkldnn.is_available()
-    )
+    usable = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    return bool(usable) and operand.is_cpu and operand.dtype == torch.float32

@@ -48,7 +48,8 @@ class Gauge:
         ends = 2 if bounds.lower else 1
         dtype = weight.dtype.to_complex() if self.waves.taps else weight.dtype
         generator = torch.Generator().manual_seed(0)
-        shape = (bank.groups, self.waves.count, ends, bank.rows)
+        frequencies = self.waves.count if bank.rows > 1 else 0  # one row needs no iteration
+        shape = (bank.groups, frequencies, ends, bank.rows)
         start = torch.randn(shape, generator=generator, dtype=dtype, device="cpu")
         self.start = (start / _norm(start)).to(weight.device)
         # These three are written in place, so that a CUDA graph carries them from step to step.
@@ -121,6 +122,10 @@ class Gauge:
 
     def _ends(self, weight: Tensor, iterations: int) -> Tensor:
         """``[2, group]``: the least eigenvalue, or 0 if it has no bound, and the largest."""
+        if self.bank.rows == 1:
+            powers = self.waves.powers(self.bank.gather(weight))
+            least = powers.amin(1) if self.bounds.lower else powers.new_zeros(len(powers))
+            return torch.stack([least, powers.amax(1)])
         gram = self._gram(self.bank.gather(weight))
         for _ in range(iterations):
             residual = gram(self.vectors)
@@ -146,6 +151,10 @@ class Gauge:
     def _gram(self, x: Tensor) -> Callable[[Tensor], Tensor]:
         """Multiplies ``[group, frequency, end, row]`` by the Gram, or by its conjugate."""
         table = self.waves.table
+        if self.bank.rows * self.bank.columns < self.bank.tap_count:
+            symbols = self.waves.symbols(x)
+            grams = (symbols[:, :, :, None] * symbols[:, :, None].conj()).sum(-1)[:, :, None]
+            return lambda vectors: (vectors[..., None] * grams).sum(-2)
         if table is None:
             symbols = self.waves.symbols(x)
             return lambda vectors: vectors @ symbols @ symbols.mH

@@ -35,3 +35,16 @@ class Waves:
         entries = x.reshape(groups, rows * columns, -1).mT
         values = torch.complex(self.table.real @ entries, self.table.imag @ entries)
         return values.view(groups, -1, rows, columns)
+
+    def powers(self, x: Tensor) -> Tensor:
+        """``[group, frequency]``: the Gram of a bank of one row."""
+        series = x.reshape(len(x) * x.shape[2], -1)
+        if self.table is not None:
+            parts = [series @ self.table.real.T, series @ self.table.imag.T]
+        elif self.taps:
+            values = torch.fft.rfftn(series.view(-1, *self.taps), self.grid).flatten(1)
+            parts = [values.real, values.imag]
+        else:
+            parts = [series, torch.zeros_like(series)]
+        squares = parts[0].square().addcmul_(parts[1], parts[1])
+        return squares.view(len(x), x.shape[2], -1).sum(1)

@@ -20,6 +20,7 @@ from frame_kernels.backends.gpu.items import LAYERS_DONE, ItemKind, ItemRecord, 
 from frame_kernels.backends.gpu.self_check import self_check
 from frame_kernels.backends.records import LayerRecord, words
 from frame_kernels.core.job import BackendName
+from frame_kernels.core.plan import round_up
 from frame_kernels.runtime import parts
 from tests import ROOT
 from tests.mixed import FORMS, STRENGTH, Mixed, outputs
@@ -191,6 +192,25 @@ def test_a_large_gradient_is_reused_only_once_it_is_released():
     assert gradient(1.0).data_ptr() == address
 
 
+def test_a_gradient_outlives_the_move_of_another_to_shared_memory():
+    model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(600, 600))
+    regularizer = fk.FrameRegularizer(model)
+    regularizer().backward()
+    first = model[1].weight.grad.clone()
+    model[0].weight.grad.share_memory_()
+    (3 * regularizer()).backward()
+    assert torch.equal(model[1].weight.grad, first + 3 * first)
+
+
+def test_autograd_adds_the_other_gradient_to_a_large_one_in_place():
+    model = torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.Linear(600, 600))
+    regularizer, weight = fk.FrameRegularizer(model), model[1].weight
+    alone = torch.autograd.grad(regularizer(), weight)[0].clone()
+    (weight.sum() + regularizer()).backward()
+    assert torch.equal(weight.grad, alone + 1)
+    assert weight.grad.data_ptr() == model[0].weight.grad.data_ptr() + 4 * round_up(600**2, 256)
+
+
 @pytest.mark.parametrize("blocks", [1, 7, ordering.BLOCKS])
 def test_every_item_waits_for_all_earlier_stages_and_no_later_item(blocks, monkeypatch):
     monkeypatch.setattr(ordering, "BLOCKS", blocks)
@@ -345,8 +365,16 @@ def test_the_kinds_of_item_match():
     assert re.findall(r"\w+", body) == [kind.name for kind in ItemKind]
 
 
+def test_the_constants_of_the_cpu_methods_match():
+    text = "".join((ROOT / "csrc/cpu" / name).read_text() for name in ("kernel.h", "values.h"))
+    assert f"Kind : Index {{ {', '.join(get_args(cpu_methods.Kind)).upper()} }}" in text
+    assert f"PACK_COLUMNS = {cpu_methods._PIECE};" in text
+
+
 def test_a_whole_number_in_a_float_field_is_stored_as_a_double():
-    assert words([cpu_methods.MethodRecord(3, 5)])[:2].tobytes() == struct.pack("dq", 3.0, 5)
+    assert words([cpu_methods.MethodRecord(3, 5, 0, 0, 0, 0)])[:2].tobytes() == struct.pack(
+        "dq", 3.0, 5
+    )
 
 
 def test_every_back_end_has_a_name_that_users_can_give():

@@ -9,7 +9,7 @@ import frame_kernels as fk
 from frame_kernels.backends import cpu
 from frame_kernels.backends.gpu import launch as gpu
 from frame_kernels.backends.gpu import long_kernels
-from frame_kernels.backends.pytorch import correlation, launch
+from frame_kernels.backends.pytorch import correlation, layers
 from frame_kernels.core import reference
 from frame_kernels.core.plan import make_plan
 from frame_kernels.runtime.dispatch import evaluate
@@ -103,7 +103,7 @@ def test_row_sums_keep_their_signs_within_the_budget(fresh_caches, target, case,
         return [torch.autograd.grad(total, weight, retain_graph=True)[0] for _ in range(2)]
 
     assert not torch.equal(*stale_and_new())
-    for module in (cpu, launch, gpu):
+    for module in (cpu, layers, gpu):
         monkeypatch.setattr(module, "MEMORY_BUDGET", 10)
     monkeypatch.setattr("frame_kernels.runtime.parts._cache", {})
     assert torch.equal(*stale_and_new())

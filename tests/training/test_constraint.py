@@ -13,6 +13,9 @@ from torch.distributed.checkpoint.state_dict import get_state_dict
 from torch.nn.utils import parameters_to_vector, parametrizations
 
 import frame_kernels as fk
+from frame_kernels.core.geometry import bank_of
+from frame_kernels.core.job import Bounds
+from frame_kernels.model.selection import find_layers
 from frame_kernels.training import gauge, readings, wide_pull
 from tests.analysis.test_certificate import finely
 from tests.jacobians import random_layer
@@ -62,6 +65,28 @@ def test_it_holds_at_every_step_what_the_optimizer_would_break(bounds, device):
     constraint.remove()
     train(model, optimizer, 30, device)
     assert extremes(model)[1] > 1.3 * bounds[1]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.Conv2d, (6, 6, 7, 1, 0, 1, 6)),
+        (nn.Conv2d, (3, 6, 5, 2, 0, 1, 3)),
+        (nn.Conv1d, (2, 8, 90, 1, 0, 1, 2)),
+        (nn.Conv1d, (4, 12, 1, 1, 0, 1, 4)),
+        (nn.Conv1d, (3, 1, 9)),
+        (nn.Conv2d, (4, 6, 5, 1, 0, 1, 2)),
+        (nn.Conv1d, (2, 5, 70)),
+    ],
+)
+def test_the_gauge_finds_the_top_of_each_narrow_group(layer, shape):
+    layer = layer(*shape)
+    weight = layer.weight.detach()
+    (found,) = find_layers(layer)
+    measured = gauge.Gauge(bank_of(weight.shape, found.geometry), Bounds(0.25, 0.5), weight).most
+    for most, part in zip(measured, weight.chunk(layer.groups), strict=True):
+        wanted = fk.unbounded_grid_bounds(part, stride=layer.stride, tolerance=0.001).upper
+        assert most.item() == pytest.approx(wanted, rel=0.04)
 
 
 @pytest.mark.parametrize("seed", range(36))
