@@ -18,6 +18,12 @@
 namespace fk::cpu {
 namespace {
 
+// The one that pocketfft finds. It asks for sizes that the standard's need not serve.
+inline void* aligned_alloc(std::size_t alignment, std::size_t size) {
+  void* memory = nullptr;
+  return posix_memalign(&memory, alignment, size) ? nullptr : memory;
+}
+
 #define POCKETFFT_NO_MULTITHREADING
 #define POCKETFFT_CACHE_SIZE 16
 #include <pocketfft.hpp>
