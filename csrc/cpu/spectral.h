@@ -295,10 +295,8 @@ class Spectral {
         for (Index j = first; j < end; ++j) {
           const Real slope = facts[i].slope + facts[j].slope;
           const C& sign = z[pair_of(min(i, j), max(i, j))];
-          *factor++ = {slope * sign.re + (i == j ? facts[i].own : 0), (i < j   ? slope
-                                                                       : i > j ? -slope
-                                                                               : 0) *
-                                                                          sign.im};
+          const Real own = i == j ? facts[i].own : 0, conjugate = Real((i < j) - (i > j));
+          *factor++ = {slope * sign.re + own, conjugate * slope * sign.im};
         }
       for (Index left = 0; left < count; left += TILE)
         with_tile(rows - top, count - left, [&](auto height, auto width) {

@@ -42,7 +42,7 @@ SCRIPT = """if True:
 def test_geometry_under_address_and_undefined_behaviour_sanitizers():
     flags = ["c++", "-std=c++17", "-fPIC", "-fopenmp", "-fno-strict-aliasing"]
     pocketfft = metadata.distribution("pythran").locate_file("pythran/pythonic/numpy/fft")
-    checked = [*flags, "-O1", "-fsanitize=address,undefined", "-march=native"]
+    checked = [*flags, "-Og", "-fsanitize=address,undefined", "-march=native"]
     # One build, for this processor, under all three names.
     names = [f"-Wl,--defsym=_ZN2fk3cpu{len(n)}{n}E=_ZN2fk3cpu7genericE" for n in ("avx2", "avx512")]
     commands = [
